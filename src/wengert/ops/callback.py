@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
@@ -12,7 +11,6 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import float64, is_inexact
 from wengert.core.op import NoDerivativeError
 from wengert.core.shapes import Shape
-from wengert.core.sizes.captured import CapturedSizes
 from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
@@ -38,24 +36,22 @@ class Callback(Effect):
     always has a result, followed by the function's results, which are zeros where `active` is False.
 
     Args:
-        function: Maps the arguments of one batch element to its results.
+        function: Maps the arguments of one batch element, and `types`, to that element's results.
         types: The shape and dtype of each result of one call.
         label: The function's name, for error messages.
     """
 
     def __init__(
-        self, function: Callable[[list[np.ndarray]], list[np.ndarray]], types: Sequence[ArrayType], label: str
+        self,
+        function: Callable[[list[np.ndarray], Sequence[ArrayType]], list[np.ndarray]],
+        types: Sequence[ArrayType],
+        label: str,
     ) -> None:
         self.function, self.types, self._label = function, types, label
-        self._captured_sizes = CapturedSizes.of_running_traces()
 
     def map_sizes(self, replace: SizeMap) -> Callback:
-        old_fields = self.types, self._captured_sizes
-        if (new_fields := map_sizes(old_fields, replace)) is old_fields:
-            return self
-        op = copy.copy(self)
-        op.types, op._captured_sizes = new_fields
-        return op
+        types = map_sizes(self.types, replace)
+        return self if types is self.types else Callback(self.function, types, self._label)
 
     @property
     def label(self) -> str:
@@ -67,11 +63,10 @@ class Callback(Effect):
     def perform(self, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         active, *inputs = args
         results = [np.zeros(active.shape + shape, dtype) for shape, dtype in self.types]
-        function = self._captured_sizes.bind(self.function)
         with recording_effects(None):  # effects inside the user's function do not belong in the caller's journal
             for index in np.ndindex(active.shape):
                 if active[index]:
-                    values = function([np.array(x[index]) for x in inputs])
+                    values = self.function([np.array(x[index]) for x in inputs], self.types)
                     for result, value in zip(results, values, strict=True):
                         result[index] = value
         return [active.copy(), *results]

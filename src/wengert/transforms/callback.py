@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
+from wengert import tree as trees
 from wengert.core import dtypes, tree
+from wengert.core.sizes.numbers import Symbolic, open_scopes
 from wengert.core.tree import Tree
 from wengert.core.values import ArrayType
 from wengert.ops.callback import Callback
 from wengert.tensors.frames import Frame, Mode, thread_state
 from wengert.tensors.functionalization import running_in
+from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.transforms.calling import FlatTree
+from wengert.transforms.jit.results import pin_reachable
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.utils.arguments import require_callable
 
@@ -29,7 +33,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
         f: The function. It gets NumPy arrays in place of the tensors in `args`.
         result_like: A tree of arrays or numbers with the structure, shapes and dtypes of the result of `f`. With None,
             the result is ignored.
-        *args: The arguments of `f`, which may be trees.
+        *args: The arguments of `f`, which may be trees. Pass a symbolic size here, because closing over one pins it.
 
     Returns:
         The result of `f`, as a tree of tensors like `result_like`.
@@ -42,6 +46,8 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     # `f` runs on every call, so the enclosing traces need no guards on the Python state that only `f` reads.
     for frame in tracing_frames():
         frame.assumptions.callbacks.append(f)
+    if open_scopes:  # A symbolic size becomes an operand, so that `f` gets its value in each call.
+        args = trees.map(lambda x: as_tensor_or_number(x, "callback") if isinstance(x, Symbolic) else x, args)
     inputs = FlatTree(args, "callback", "args", strict=False)
     expected = FlatTree(result_like, "callback", "result_like")
     values = list(map(thread_state.frame.read, inputs.cells))  # `cells` are the tensors among the leaves.
@@ -49,6 +55,8 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     # A program keeps `on_arrays` alive, so `on_arrays` must not close over `inputs`, `expected` or any tensor.
     static_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
     tensor_positions, args_structure = inputs.positions, inputs.structure
+    if open_scopes:  # `f` runs after the trace, and needs real numbers in place of symbolic sizes.
+        pin_reachable([f, static_leaves, args_structure.all_metadata()])
     are_numbers = [x._weak_dtype is not None for x in inputs.cells]  # `f` gets these as Python numbers again.
     result_types = [ArrayType(x.shape, x.dtype) for x in expected.cells]
     result_names = [expected.name(n) for n in expected.positions]
@@ -56,7 +64,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     sequence_class = next((cls for cls in (tuple, list) if type(result_like) is cls), None)
     mode = Mode(default_float=thread_state.frame.mode.default_float)
 
-    def on_arrays(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def on_arrays(arrays: list[np.ndarray], result_types: Sequence[ArrayType]) -> list[np.ndarray]:
         leaves = static_leaves.copy()
         for position, array, is_number in zip(tensor_positions, arrays, are_numbers, strict=True):
             leaves[position] = array.item() if is_number else array

@@ -9,6 +9,7 @@ import threading
 import warnings
 from decimal import Decimal
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,7 +88,7 @@ NEED_THE_VALUE = {
     "text": lambda n: int(str(n)) + int(f"{n}") + int(f"{n:04d}") + int("%d" % n) + int(repr((n,))[1:-2]),  # noqa: UP031
     "methods": lambda n: n.bit_length() + (n / 2).is_integer() + n.real,
     "bits": lambda n: (n & 3) + (1 << n % 5) + (n >> 1) + ~n,
-    "power": lambda n: 2**n % 1000 + pow(3, n % 3) + 2.0**-n,
+    "power": lambda n: 2**n % 1000 + pow(3, n % 3) + pow(n, 3, 5) + 2.0**-n,
     "numpy": lambda n: float(np.sqrt(n) + np.ones(n).sum() + np.prod((n, 2)) + np.float32(2) * n + np.array([n])[0]),
     "exact numbers": lambda n: float(Fraction(n, 3) + Fraction(1, 2) * n),
     "type": lambda n: (type(n) is int) + n,
@@ -182,18 +183,52 @@ class TestPythonOnSizes:
         with pytest.raises(AssertionError, match=r"odd size 7 of \(7,\)"):
             wg.jit(f, dynamic=True)(wg.ones(7))
 
-    def test_a_callback_sees_the_size_of_its_call(self):
+    def test_a_callback_takes_a_size_as_an_argument(self):
         seen = []
 
         def f(x):
-            n = x.shape[0]
-            wg.callback(lambda total: seen.append((int(n), float(total) / n)), None, x.sum())
-            return wg.callback(lambda x: x[::-1] * n, x, x)
+            wg.callback(seen.append, None, x.shape)
+            return wg.callback(lambda x: x[::-1], x, x)
 
         compiled = wg.jit(counted := count_calls(f), dynamic=True)
         for n in (3, 5, 4):
-            assert compiled(wg.arange(float(n))).tolist() == [n * i for i in reversed(range(n))]
-        assert (seen, len(counted.calls)) == ([(3, 1), (5, 2), (4, 1.5)], 1)
+            assert compiled(wg.arange(n)).tolist() == list(reversed(range(n)))
+        assert (json.dumps(seen), len(counted.calls)) == ("[[3], [5], [4]]", 1)
+
+    @pytest.mark.parametrize("holder", ["closure", "object", "tensor"])
+    def test_a_callback_that_closes_over_a_size_gets_the_int_of_its_call(self, holder):
+        seen = []
+
+        def f(x):
+            n, box = x.shape[0], SimpleNamespace(shape=x.shape)
+            read = {"closure": lambda: n, "object": lambda: box.shape[0], "tensor": lambda: int(x.shape[0])}[holder]
+            wg.callback(lambda: seen.append(read()), None)
+
+        compiled = wg.jit(f, dynamic=True)
+        for n in (3, 5, 3):
+            compiled(wg.ones(n))
+        assert json.dumps(seen) == "[3, 5, 3]"
+
+    def test_a_size_inside_a_returned_object_is_a_real_int(self):
+        class Cache(wg.nn.Module):
+            def __init__(self, keys):
+                self.keys, self.length = keys, keys.shape[0]
+
+        f = wg.jit(lambda x: (SimpleNamespace(n=x.shape[0]), slice(x.shape[0]), Cache(x * 2)), dynamic=True)
+        for n in (3, 4, 3):
+            box, part, cache = f(wg.ones(n))
+            assert json.dumps([box.n, part.stop, cache.length]) == str([n] * 3)
+
+    @pytest.mark.parametrize("dynamic", [None, True])
+    def test_an_error_does_not_make_a_function_with_state_run_twice(self, dynamic):
+        items = iter(range(100))
+        f = wg.jit(lambda x, y: next(items) + (x + y).sum(), dynamic=dynamic)
+        with pytest.raises(ValueError, match="broadcast"):
+            f(wg.zeros(5), wg.zeros(6))
+        assert [f(wg.zeros(n), wg.zeros(n)).item() for n in range(2, 7)] == [1, 2, 3, 4, 5]
+        with pytest.raises(ValueError, match="broadcast"):
+            f(wg.zeros(5), wg.zeros(7))
+        assert next(items) == 7
 
     def test_a_custom_rule_sees_the_size_of_its_call(self):
         def f(x):
@@ -266,6 +301,7 @@ class TestShapes:
             x = wg.tensor(normal(n), requires_grad=True)
             f(x), f(x)
             assert_close(x.grad, 4 * normal(n) / n)
+        assert "trace 3" not in f.explain()
 
     def test_a_variable_that_is_created_in_the_call_has_the_size_of_that_call(self):
         f = wg.jit(lambda x: wg.Variable(wg.zeros_like(x)), dynamic=True)

@@ -1,23 +1,27 @@
-"""Keeps the sizes right that a Python function has closed over, when that function runs after its trace has ended.
+"""Keeps the sizes right that outlive their trace in Python's objects, such as closures and the results of a function.
 
-A callback or a custom derivative rule may refer to `n = x.shape[0]` of the trace that created it. When it runs for a
-later call, `n` must stand for the size in that call.
+A custom derivative rule may refer to `n = x.shape[0]` of the trace that created it. When the rule is traced for a later
+call, `n` must stand for the size in that call. Other code that runs after the trace needs real numbers.
 """
 
 from __future__ import annotations
 
 import gc
+import operator
 import threading
 import types
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from wengert.core.sizes import numbers
-from wengert.core.sizes.numbers import Symbolic, from_symbol, pin
+from wengert.core.sizes.numbers import Symbolic, from_symbol
 from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.substitution import SizeMap
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_NOT_SEARCHED = (int, float, str, type, types.ModuleType, types.FrameType)
 
 
 class CapturedSizes(NamedTuple):
@@ -49,18 +53,45 @@ class CapturedSizes(NamedTuple):
         return call
 
 
-def pin_reachable(roots: Iterable[object], opaque: tuple[type, ...]) -> None:
-    """Pin the symbolic numbers that `roots` refer to, other than through globals, classes or instances of `opaque`."""
-    skipped = (type, types.ModuleType, types.FrameType, *opaque)
-    pending, seen = list(roots), set[int]()
+def replace_reachable(root: T, replace: SizeMap, opaque: tuple[type, ...]) -> T:
+    """Apply `replace` to each symbolic number that `root` refers to, and store the result in its place if possible.
+
+    Lists, dicts, closure variables and attributes are changed in place, and tuples and slices are copied. The search
+    does not go through globals or classes. Of an instance of `opaque`, only the sizes in its shape go to `replace`.
+    """
+    pending: list[object] = []
+    seen: dict[int, object] = {}  # Holding the objects keeps their ids unique.
+
+    def replaced(x: object) -> object:
+        if issubclass(type(x), Symbolic):
+            return replace(x)
+        if type(x) is slice:
+            bounds = x.start, x.stop, x.step
+            return x if (new := replaced(bounds)) is bounds else slice(*cast("tuple[object, ...]", new))
+        if isinstance(x, tuple):
+            items = list(map(replaced, x))
+            return x if all(map(operator.is_, items, x)) else tuple.__new__(type(x), items)
+        if id(x) not in seen and not issubclass(type(x), _NOT_SEARCHED):
+            seen[id(x)] = x
+            pending.append(x)
+        return x
+
+    result = replaced(root)
     while pending:
         x = pending.pop()
-        if id(x) in seen or issubclass(type(x), skipped):
-            continue
-        seen.add(id(x))
-        if issubclass(type(x), Symbolic):
-            pin(x)
+        if issubclass(type(x), opaque):
+            replaced(getattr(x, "shape", None))
         elif type(x) is types.FunctionType:
-            pending += [x.__closure__, x.__defaults__, x.__kwdefaults__]
+            replaced((x.__closure__, x.__defaults__, x.__kwdefaults__))
+        elif isinstance(x, types.CellType):
+            for contents in gc.get_referents(x):  # A closure variable may have no value yet.
+                x.cell_contents = replaced(contents)
+        elif isinstance(x, dict):
+            x.update({key: new for key, old in list(x.items()) if (new := replaced(old)) is not old})
+        elif isinstance(x, list):
+            for position, old in enumerate(x):
+                if (new := replaced(old)) is not old:
+                    x[position] = new
         else:
-            pending += gc.get_referents(x)
+            replaced((getattr(x, "__dict__", None), *gc.get_referents(x)))
+    return cast("T", result)

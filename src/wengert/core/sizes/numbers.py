@@ -445,6 +445,7 @@ _OPERATORS: dict[str, tuple[Function, Callable[[int, int], int | None] | None]] 
 }
 for _name, (_function, _on_sizes) in _OPERATORS.items():
     _define_operator(_name, _function, _on_sizes)
+_power_operator = vars(Symbolic)["__pow__"]
 _ROUNDINGS: dict[str, Callable[..., int]] = {
     "round": round,
     "floor": math.floor,
@@ -458,6 +459,7 @@ _DERIVED_METHODS: dict[str, Callable[..., object]] = {
     "neg": lambda x: x * -1,
     "abs": lambda x: -x if x < 0 else x + 0,
     "invert": lambda x: ~pin(x),
+    "pow": lambda a, b, modulus=None: _power_operator(a, b) if modulus is None else pow(*map(pin, (a, b, modulus))),
     "divmod": lambda a, b: (a // b, a % b),
     "rdivmod": lambda b, a: (a // b, a % b),
 }

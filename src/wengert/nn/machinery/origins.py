@@ -75,7 +75,7 @@ def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
 
 
 def resolve(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
-    """Return the parameter, or None if it is unknown, and whether a later call of the jitted function may pass another."""
+    """Return the parameter, or None if it is unknown, and whether a later jitted call may pass another one."""
     # Each frame has an autograd recorder, which is closed when the frame's transform ends. The candidates from that
     # frame are then invalid.
     for candidate in origin:

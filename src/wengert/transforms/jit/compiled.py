@@ -43,7 +43,7 @@ from wengert.transforms.jit.cache import MAX_PATHS, JitCache
 from wengert.transforms.jit.dynamic import STATIC_TRACES, DeclaredAxes, SizeHistory, SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.fast_path import make_fast_entry
-from wengert.transforms.jit.tracing import JitOptions, trace_function
+from wengert.transforms.jit.tracing import JitOptions, SymbolicTraceError, trace_function
 from wengert.utils.arguments import as_flag
 from wengert.utils.habit_hooks import explains_arguments, explains_foreign_attributes
 from wengert.utils.source_info import api_boundary, filter_traceback, warn
@@ -207,7 +207,7 @@ class Compiled(Generic[P, T]):
             cause = reports.describe_new_shapes(dynamic_entries[0], attempt.shapes)
         cache.evict_changed_arrays(signature)
 
-        sizes = None if recomputes_views else self._choose_symbols(attempt, family, paths, known_sizes)
+        sizes = self._choose_symbols(attempt, family, paths, known_sizes, recomputes_views)
         options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views, sizes)
         entry = self._trace(attempt, options)
         inputs = entry.inputs.collect_traced(frame, attempt.traced)
@@ -219,7 +219,7 @@ class Compiled(Generic[P, T]):
         cache.insert(signature, entry if uncacheable_reason is None else None)
         if uncacheable_reason is None and entry.dynamic is not None and entry.dynamic.has_dynamic_axes:
             cache.insert_dynamic(family, entry)
-        self._sizes.note_outcome(signature, is_cached=uncacheable_reason is None)
+        self._sizes.note_outcome(is_cached=uncacheable_reason is None)
         description = reports.describe_signature(attempt.arguments, attempt.traced.values, entry.dynamic)
         self._log.add(description, cause, uncacheable_reason)
         self._warn_if_traced_often()
@@ -244,7 +244,10 @@ class Compiled(Generic[P, T]):
         history = self._sizes
         if history.dynamic is False:
             return None
-        dynamic_axes = history.note_trace(attempt.signature, family, attempt.traced.cells, attempt.shapes)
+        if recomputes_views or history.changes_python_state:
+            # Sizes that depend on data stay symbolic, because the paths of all entries must count the same guards.
+            return SymbolicSizes.create(attempt.shapes, set(), known_sizes) if history.uses_symbols else None
+        dynamic_axes = history.note_trace(family, attempt.traced.cells, attempt.shapes)
         if not history.uses_symbols and (dynamic_axes or (attempt.has_new_size and paths >= STATIC_TRACES)):
             history.uses_symbols = True
             # A symbol is not part of a path, so the paths that contain a size cannot be compared with later ones.
@@ -263,10 +266,8 @@ class Compiled(Generic[P, T]):
         try:
             with recording_effects(attempt.journal), debug_hooks.phase("tracing"):
                 return trace_function("jit", self._f, attempt.arguments, attempt.path, options)
-        except Exception as error:
-            if options.sizes is None or not options.sizes.scope.stages:
-                raise
-            reason = reports.describe_error(error)
+        except SymbolicTraceError as error:
+            reason = reports.describe_error(error.__cause__ or error)
         attempt.path = ()
         entry = self._trace(attempt, options._replace(sizes=None))
         self._sizes = SizeHistory(dynamic=False)

@@ -69,21 +69,21 @@ class SizeHistory:
         self.uses_symbols = dynamic is True
         self._traced_shapes: dict[Hashable, list[Sequence[Shape]]] = {}  # By family, the first few distinct shapes.
         self._changed_axes: dict[Hashable, set[Axis]] = {}
-        self._uncached_signatures: deque[Hashable] = deque(maxlen=2)  # Those of the latest traces, if none was cached.
+        self._latest_were_cached: deque[bool] = deque(maxlen=4)
 
-    def note_outcome(self, signature: Hashable, is_cached: bool) -> None:
-        if is_cached:
-            self._uncached_signatures.clear()
-        else:
-            self._uncached_signatures.append(signature)
+    def note_outcome(self, is_cached: bool) -> None:
+        self._latest_were_cached.append(is_cached)
 
-    def note_trace(
-        self, signature: Hashable, family: Hashable, cells: Sequence[Cell], shapes: Sequence[Shape]
-    ) -> set[Axis]:
+    @property
+    def changes_python_state(self) -> bool:
+        """Whether the function keeps changing Python's state, and so gains nothing from symbols.
+
+        A function that stores a size, as in `self.batch = x.shape[0]`, can even be cached only if that size is static.
+        """
+        return self._latest_were_cached.count(False) >= 2
+
+    def note_trace(self, family: Hashable, cells: Sequence[Cell], shapes: Sequence[Shape]) -> set[Axis]:
         """Record that the function is about to be traced for these arguments. Return the axes to make dynamic."""
-        # A function that stores a size, as in `self.batch = x.shape[0]`, can be cached only if that size is static.
-        if self._uncached_signatures.count(signature) == 2:
-            return set()
         if family not in self._traced_shapes and len(self._traced_shapes) == _MAX_FAMILIES:
             self._traced_shapes.clear()
             self._changed_axes.clear()

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from wengert.core.values import Value
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame
 from wengert.tensors.tensor import Tensor
@@ -65,7 +66,7 @@ class InputSpec:
                 return None
             cell = frame.resolve(cell)
             value = frame.read_with_history(cell)
-            if cell_signature(frame, cell, value) != expected:
+            if source_signature(frame, source, cell, value) != expected:
                 return None
             cells.append(cell)
             values.append(value)
@@ -89,6 +90,12 @@ class InputSpec:
             grad = frame.grad_of(cells[source.position])
             return None if grad is None else frame.accumulator_of(grad)
         return Tensor._new(source.as_array() if self.copies_arrays else source.array, frame.tag)
+
+
+def source_signature(frame: Frame, source: InputSource, cell: Cell, value: Value) -> Hashable:
+    """Return the signature of an input that is no argument. A `.grad` has its tensor's shape, which may be symbolic."""
+    signature = cell_signature(frame, cell, value)
+    return signature[1:] if type(source) is GradOf else signature
 
 
 def find_aliases(cells: Sequence[Cell]) -> list[int] | None:

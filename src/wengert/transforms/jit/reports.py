@@ -41,7 +41,10 @@ _INDEXES = (
 )
 # The cause and the remedy for a guard that keeps failing, by the method of the tensor that the user's line calls.
 _GUARD_CAUSES = {
-    "__bool__": ("branches on a changing value", "use wg.cond, wg.while_loop or wg.where instead of `if` or `while`"),
+    "__bool__": (
+        "branches on a changing value",
+        "use wg.cond, wg.while_loop or wg.where instead of `if` or `while`, or drop an `if` that only skips empty work",
+    ),
     "__index__": (
         "uses a changing number as a Python integer, such as the end of a `range` or an index into a list",
         "use wg.fori_loop, or index a tensor",
@@ -85,7 +88,7 @@ def describe_signature(arguments: CallArguments, values: Sequence[Value], dynami
     return f"({', '.join(parts)})"
 
 
-def describe_error(error: Exception) -> str:
+def describe_error(error: BaseException) -> str:
     """Name an error of a trace, and the innermost line of the user's code that it came through."""
     lines = [
         f"{os.path.basename(frame.f_code.co_filename)}:{line}"

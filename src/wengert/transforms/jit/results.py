@@ -16,8 +16,8 @@ import numpy as np
 
 from wengert.core import tree
 from wengert.core.ir.program import Program
-from wengert.core.sizes.captured import pin_reachable
-from wengert.core.sizes.numbers import Symbolic, from_symbol, resolve
+from wengert.core.sizes.captured import replace_reachable
+from wengert.core.sizes.numbers import Symbolic, from_symbol, pin, resolve
 from wengert.core.sizes.polynomials import FactorValues, Symbol
 from wengert.core.sizes.substitution import evaluate_sizes, map_sizes, symbols_of
 from wengert.core.values import Tracer, Value, concretize
@@ -33,6 +33,8 @@ from wengert.tensors.scopes import override_mode
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.arguments import Inputs
 from wengert.utils.lists import compress_list
+
+_OPAQUE_TYPES = (Cell, Tracer, Program)  # The sizes inside these are not the user's.
 
 
 class InputLeaf(NamedTuple):
@@ -223,7 +225,7 @@ def describe_result(
         described[key] = _describe_view(cell, bases[id(root_of(cell))], values)
 
     described_leaves: list[object] = [described.get(id(leaf), leaf) for leaf in leaves]
-    size_outputs = _output_sizes(described_leaves, structure, values) if has_symbols else {}
+    size_outputs = _output_sizes(described_leaves, values) if has_symbols else {}
     input_nodes = [frame.recorder.node_of(capture.proxy._value) for capture in frame.captures.values()]
     spec = ResultSpec(
         structure=structure,
@@ -240,14 +242,22 @@ def describe_result(
     return spec, values
 
 
-def _output_sizes(leaves: list[object], structure: tree.Structure, outputs: list[Value]) -> dict[Symbol, int]:
-    """Append the symbols that the result needs to `outputs`, and return their positions there.
+def pin_reachable(root: object) -> None:
+    """Pin the symbolic numbers that `root` refers to, and replace them with real numbers."""
+    replace_reachable(root, pin, _OPAQUE_TYPES)
 
-    Numbers and views are rebuilt for each call. Any other object is returned as it is, so its sizes are pinned.
-    """
+
+def with_static_sizes_pinned(result: object) -> object:
+    """Pin the sizes in the parts of a function's result that each call returns as they are, and replace those sizes."""
+    leaves, structure = tree.flatten(result)
+    other_leaves = [leaf for leaf in leaves if not isinstance(leaf, Symbolic | Cell)]
+    pin_reachable([other_leaves, structure.all_metadata()])
+    return replace_reachable(result, resolve, _OPAQUE_TYPES)
+
+
+def _output_sizes(leaves: list[object], outputs: list[Value]) -> dict[Symbol, int]:
+    """Append the symbols that the result's numbers and views need to `outputs`, and return their positions there."""
     is_rebuilt = [isinstance(leaf, Symbolic | InputLeaf | OutputLeaf | ViewLeaf) for leaf in leaves]
-    other_leaves = [leaf for leaf, flag in zip(leaves, is_rebuilt, strict=True) if not flag]
-    pin_reachable([*other_leaves, *structure.all_metadata()], opaque=(Cell, Tracer, Program))
     leaves[:] = [map_sizes(leaf, resolve) if flag else leaf for leaf, flag in zip(leaves, is_rebuilt, strict=True)]
     symbols = symbols_of(compress_list(leaves, is_rebuilt))
     positions = {symbol: position for position, symbol in enumerate(symbols, len(outputs))}

@@ -40,14 +40,14 @@ from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
 from wengert.transforms.jit import usage
-from wengert.transforms.jit.arguments import CallArguments, cell_signature, is_traced
+from wengert.transforms.jit.arguments import CallArguments, is_traced
 from wengert.transforms.jit.assumptions import Assumptions
 from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.jit.captured_arrays import ArrayGuard
 from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
-from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases
-from wengert.transforms.jit.results import describe_result
+from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases, source_signature
+from wengert.transforms.jit.results import describe_result, with_static_sizes_pinned
 from wengert.utils.breakpoints import Breakpoints
 from wengert.utils.source_info import stops_location_search
 
@@ -70,6 +70,10 @@ class JitOptions(NamedTuple):
     changing_arrays: Collection[int]
     recomputes_views: bool
     sizes: SymbolicSizes | None
+
+
+class SymbolicTraceError(Exception):
+    """A function has raised while its sizes were symbolic. It has changed no Python state, so it can run again."""
 
 
 class TracingFrame(Frame):
@@ -131,7 +135,9 @@ class TracingFrame(Frame):
             return None
         self.sources.append(GradOf(capture.position))
         # The input is the accumulator, the sum behind `.grad`, which for a half-precision tensor is kept in float32.
-        return self.grad_from_accumulator(capture.proxy, self.add_input(self.outside().accumulator_of(grad)))
+        return self.grad_from_accumulator(
+            capture.proxy, self.add_input(self.outside().accumulator_of(grad), capture.proxy.shape)
+        )
 
 
 def tracing_frames() -> list[TracingFrame]:
@@ -180,8 +186,15 @@ def trace_function(
     ):
         traced_leaves, identity_guard = _trace_arguments(frame, number_guards, leaves, cells, structure, sizes)
         args, kwargs = containers = tree.unflatten(structure, traced_leaves)
-        with assumptions.tracing():
-            result = CallArguments(args, kwargs, arguments.static).pass_to(f)
+        try:
+            with assumptions.tracing():
+                result = CallArguments(args, kwargs, arguments.static).pass_to(f)
+        except Exception as error:
+            if scope and scope.stages and assumptions.finish() is None:
+                raise SymbolicTraceError from error
+            if scope and scope.stages:
+                error.add_note("jit: sizes were symbolic; if that is the cause, write int(size) or pass dynamic=False")
+            raise
 
         uncacheable_reason = assumptions.finish()
         _check_containers_unchanged(caller, containers, traced_leaves, structure)
@@ -191,6 +204,7 @@ def trace_function(
         written_arrays = _written_arrays(caller, frame, [leaves[position] for position in cells])
         converted = {id(cell) for position, cell in cells.items() if cell is not leaves[position]}
         has_symbols = bool(scope and scope.stages)
+        result = with_static_sizes_pinned(result) if has_symbols else result
         results, values = describe_result(frame, result, stored, converted, jit is not None, has_symbols)
         changes, new_values = functionalization.collect_changes(frame)
         has_history = any(map(frame.recorder.node_of, values)) or functionalization.has_changes_with_history(frame)
@@ -316,7 +330,10 @@ def _describe_inputs(frame: TracingFrame, arity: int, copies_arrays: bool) -> In
     return InputSpec(
         arity=arity,
         sources=tuple(frame.sources),
-        signatures=tuple(cell_signature(outer, cell, outer.read_with_history(cell)) for cell in cells[arity:]),
+        signatures=tuple(
+            source_signature(outer, source, cell, outer.read_with_history(cell))
+            for source, cell in zip(frame.sources, cells[arity:], strict=True)
+        ),
         aliases=find_aliases(cells),
         without_grad=tuple(frame.without_grad),
         # Only the global random stream overrides `_claim`.
