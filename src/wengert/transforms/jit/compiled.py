@@ -238,7 +238,7 @@ class Compiled(Generic[P, T]):
         return self._trace_and_run(attempt, known_sizes=known_sizes)
 
     def _choose_symbols(
-        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int]
+        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int], recomputes_views: bool
     ) -> SymbolicSizes | None:
         """Return the symbols for the next trace, or None for a trace in which all sizes are static."""
         history = self._sizes
@@ -394,10 +394,10 @@ class _LibraryFunction(Compiled[P, T]):
     _declared_axes: DeclaredAxes | None = None
 
     def _choose_symbols(
-        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int]
+        self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int], recomputes_views: bool
     ) -> SymbolicSizes | None:
-        if self._declared_axes is None or self._sizes.dynamic is False:
-            return super()._choose_symbols(attempt, family, paths, known_sizes)
+        if self._declared_axes is None or self._sizes.dynamic is False or recomputes_views:
+            return super()._choose_symbols(attempt, family, paths, known_sizes, recomputes_views)
         dynamic_axes = self._declared_axes.note_trace(family, attempt.arguments.args, attempt.shapes)
         return SymbolicSizes.create(attempt.shapes, dynamic_axes, known_sizes)
 
