@@ -11,7 +11,7 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import provably_at_most
+from wengert.core.sizes.numbers import known_at_most
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
@@ -25,7 +25,6 @@ from wengert.ops.slicing import concat
 _INT64_MAX = 2**63 - 1
 _MIN_SCATTER_KERNEL_SIZE = MIN_KERNEL_SIZE // 4  # `np.add.at` is slow, so a kernel pays off early
 _MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
-_LARGE_TARGET = 1 << 20  # from this many elements on, a double-precision copy no longer fits the caches
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -241,11 +240,7 @@ def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
     Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
     """
     count = math.prod(broadcast_shapes("index", *[i.shape for i in indices]))
-    # Widening is right for any count, so a symbolic count is worth a guard only if `x` is costly to widen.
-    is_short = (
-        count <= _MANY_UPDATES if provably_at_most(_LARGE_TARGET, x.size) else provably_at_most(count, _MANY_UPDATES)
-    )
-    dtype = compute_dtype(x.dtype) if is_short else accumulation_dtype(x.dtype)
+    dtype = compute_dtype(x.dtype) if known_at_most(count, _MANY_UPDATES) else accumulation_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
 

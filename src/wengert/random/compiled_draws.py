@@ -39,8 +39,6 @@ def _for_all_shapes(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def draw_flat(static: Sequence[Hashable], key: Tensor, empty: Tensor, *tensors: Tensor) -> Tensor:
         """`static` has None in place of each of the `tensors`. The first axis of `empty` is the length of the draw."""
-        # This guard bounds the length, so the cipher can leave out the upper word of its counter, which is faster.
-        bool(empty.shape[0] <= 2**32)
         remaining = iter(tensors)
         return draw(key, empty.shape[:1], *[next(remaining) if x is None else x for x in static])
 

@@ -282,6 +282,12 @@ def provably_at_most(a: int, b: int) -> bool:
     return bounds(b - a)[0] >= 0
 
 
+def known_at_most(a: int, b: int) -> bool:
+    """Return whether `a <= b` is provable, or holds under a new guard. This is for a shortcut that is worth a guard."""
+    difference = resolve(b - a)
+    return a <= b if isinstance(difference, Size) and difference.scope is not None else provably_at_most(a, b)
+
+
 def provably_equal(a: object, b: object) -> bool:
     """Return whether two sizes, or two nested tuples of them, are equal for all values of the symbols.
 

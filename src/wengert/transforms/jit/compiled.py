@@ -235,7 +235,7 @@ class Compiled(Generic[P, T]):
                     return _run_entry(entry.without_guards(), frame, inputs, journal)
         except SizeGuardFailure as failure:
             known_sizes, attempt.failed_size_guard = failure.known_sizes, failure.guard
-        return self._trace_and_run(attempt, known_sizes=known_sizes)
+        return self._trace_and_run(attempt, recomputes_views, known_sizes)
 
     def _choose_symbols(
         self, attempt: _Attempt, family: Hashable, paths: int, known_sizes: Sequence[int], recomputes_views: bool
