@@ -29,8 +29,10 @@ from wengert.core.ir.scalar import COMPARISONS, Expr, rewrite, walk
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.sizes.numbers import exact_quotient, provably_at_most
+from wengert.core.sizes.polynomials import Symbol
 from wengert.core.values import ArrayType
 from wengert.ops.gathering import BoundsCheck
+from wengert.ops.tape import LoopTape
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
 
@@ -392,8 +394,70 @@ class WhileLoop:
         return [Access(buffer, 0, ()) for buffer in self.carry]
 
 
+@dataclass(eq=False)
+class Conditional:
+    """Runs the one of `branches` that the int64 at `index` selects. All branches leave their results in `results`."""
+
+    index: Access
+    branches: list[list[Step]]
+    results: list[Buffer]
+
+    def reads(self) -> list[Access]:
+        return [self.index, *[access for steps in self.branches for step in steps for access in step.reads()]]
+
+    def writes(self) -> list[Access]:
+        return [access for steps in self.branches for step in steps for access in step.writes()]
+
+
+@dataclass(eq=False)
+class BindSize:
+    """Gives `symbol` the value of the int64 at `value`, for the following steps of the same list and those inside them.
+
+    Extents, offsets and strides may then depend on the symbol. A buffer whose size does is planned at its capacity.
+    """
+
+    symbol: Symbol
+    capacity: int
+    value: Access
+
+    def reads(self) -> list[Access]:
+        return [self.value]
+
+    def writes(self) -> list[Access]:
+        return []
+
+
+@dataclass(eq=False)
+class TapeStep:
+    """Pushes a record to `tape` or pops one, and places `buffers` one after the other in that record.
+
+    These buffers take no workspace. The steps after a push fill them, and the steps after a pop read them.
+    """
+
+    tape: LoopTape
+    buffers: list[Buffer]
+    is_push: bool
+
+    def reads(self) -> list[Access]:
+        return []
+
+    def writes(self) -> list[Access]:
+        return [Access(buffer, 0, ()) for buffer in self.buffers]
+
+
 # Every step has the methods `reads` and `writes`. Fusion wraps each nest in a kernel, so backends see no bare nests.
-Step: TypeAlias = LoopNest | Kernel | MatmulStep | BoundsCheckStep | SortStep | HostCall | WhileLoop
+Step: TypeAlias = (
+    LoopNest
+    | Kernel
+    | MatmulStep
+    | BoundsCheckStep
+    | SortStep
+    | HostCall
+    | WhileLoop
+    | Conditional
+    | BindSize
+    | TapeStep
+)
 
 STEP_DATAFLOW: Dataflow[Step, Buffer] = Dataflow(
     reads=lambda step: [access.buffer for access in step.reads()],

@@ -63,3 +63,25 @@ class DefineSize(Op):
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class BoundedSize(Op):
+    """The identity on an int64 scalar, which is the value of `symbol` from here to the end of the program.
+
+    This is how the body of a loop or a branch computes a size, such as the length of `x[:i]`. The value lies from 0 to
+    `capacity`, for which memory is planned. No output of the program has a shape that depends on `symbol`.
+    """
+
+    symbol: Symbol
+    capacity: int
+    can_fail = True  # This keeps the equation, on which later equations depend through their sizes alone.
+
+    def describe(self) -> str:
+        return f"define[{self.symbol} <= {self.capacity}]"
+
+    def evaluate(self, *args: np.ndarray) -> np.ndarray:
+        return args[0]
+
+    def infer(self, *args: ArrayType) -> ArrayType:
+        return args[0]
