@@ -9,11 +9,19 @@ from wengert.compiler.simplify import Rewrite, simplify
 from wengert.compiler.verifier import check_plan
 from wengert.core.ir.program import Program
 from wengert.core.ir.verifier import check_pass
+from wengert.interpreters.control.loop_vjp import Linearizer, expand_loop_vjps, linearize_by_steps
 
 
-def plan_for(program: Program, rewrite: Rewrite) -> Plan:
-    """Compile `program` to a plan. `rewrite` replaces the ops that the backend computes better in another way."""
+def plan_for(program: Program, rewrite: Rewrite, linearize: Linearizer = linearize_by_steps) -> Plan:
+    """Compile `program` to a plan.
+
+    Args:
+        program: The program.
+        rewrite: Replaces the ops that the backend computes better in another way.
+        linearize: Gives the forward and backward passes of the loops that are differentiated in reverse mode.
+    """
     check_pass("the transforms that precede the compiler", program)
+    program = check_pass("expand_loop_vjps", expand_loop_vjps(program, linearize), program)
     program = check_pass("simplify", simplify(program), program)
     program = check_pass("narrow", narrow(program), program)
     program = check_pass("the backend's rewrites", simplify(program, rewrite), program)

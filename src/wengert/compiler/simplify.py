@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from wengert.core.ir.program import Atom, Program, Var
 from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.control_flow_op import ControlFlowOp
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.loop import ControlFlowOp, Loop
+from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.staging import StagingInterpreter, trace_to_program
 from wengert.ops.elementwise import positive, reassign, stop_gradient
 from wengert.ops.slicing import Assemble, Slice, full_window

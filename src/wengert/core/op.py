@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -162,6 +163,10 @@ class MultiOp(Operation):
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
         """Return the results, a flag for each result that depends on the `wanted` arguments, and the pullback."""
         raise NotImplementedError
+
+    def nonzero_results(self, in_nonzero: Sequence[bool]) -> Iterable[bool]:
+        """Return which results may have a nonzero tangent, given the arguments that have one."""
+        return itertools.repeat(True)
 
     def check_differentiable(self, needed: Iterable[bool]) -> None:
         """Raise if a backward pass needs the cotangent of an argument for which the pullback gives none."""

@@ -11,8 +11,9 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.devices import CPU
 from wengert.core.dtypes import compute_dtype, float32, is_half
-from wengert.core.values import NUMPY_TYPES
-from wengert.interpreters.graph import Node, NodeFilter, Reattach, ancestors
+from wengert.core.op import Op
+from wengert.core.values import NUMPY_TYPES, ArrayType, Value
+from wengert.interpreters.graph import NO_VALUES, Node, NodeFilter, Reattach, ancestors
 from wengert.ops.cotangents import accumulate, cast_cotangent, resolve, to_dense, widen_cotangent
 from wengert.ops.pointwise import Cast, cast
 from wengert.ops.transfer import move
@@ -109,6 +110,16 @@ def backpropagate(
     nodes = ancestors(node for node, _ in recorded_seeds)
     cotangents = BackwardPass(nodes, set(sources)).run(recorded_seeds, frees)
     return [cotangents.get(node) for node in sources]
+
+
+def apply_vjp_rule(
+    op: Op, index: int, g: Cotangent, saved: Sequence[Value], arg: ArrayType, result: ArrayType
+) -> Cotangent:
+    """Return the cotangent of argument `index` as a backward pass would, for an op that is in no autograd graph."""
+    parent = Node(None, (), NO_VALUES, *arg)
+    node = Node(op, [*[None] * index, parent], saved, *result)
+    ((_, cotangent),) = _backward_in_float32(node, g, {parent}, None)
+    return cotangent
 
 
 def _move_to_source(source: Node, g: Cotangent) -> Cotangent:

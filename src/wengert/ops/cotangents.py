@@ -103,10 +103,6 @@ def widen_cotangent(g: Cotangent) -> Cotangent:
     return cast_cotangent(g, compute_dtype(dtype)) if is_half(dtype) else g
 
 
-def zero_cotangent(x: Value) -> Value:
-    return broadcast_scalar(x.shape, 0, compute_dtype(x.dtype))
-
-
 def mask_of(g: Value | MaskedCotangent) -> Value:
     """Return the mask of `g` in the shape of its value. A dense cotangent selects every element."""
     return full_mask(g) if isinstance(g, MaskedCotangent) else broadcast_scalar(g.shape, True, bool_)

@@ -30,8 +30,10 @@ class _ShiftedWindow(Op):
         window = list(self.window)
         for axis, offset in zip(self.axes, map(int, offsets), strict=True):
             part = window[axis]
-            is_index = isinstance(part, int)
-            window[axis] = part + offset if is_index else positions(part.start + offset, length_of(part), part.step)
+            if isinstance(part, int):
+                window[axis] = part + offset
+            else:
+                window[axis] = positions(part.start + offset, length_of(part), part.step)
         return tuple(window)
 
 

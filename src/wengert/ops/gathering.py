@@ -171,6 +171,8 @@ class Scatter(Op):
                 for x in (g.value, full_mask(g))
             )
             return MaskedCotangent(value, mask)
+        if not index_shape:
+            return MaskedCotangent(gather(g.value, indices), gather(full_mask(g), indices))
         # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
         update_numbers = iota(index_shape)
         last_updates = self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices)

@@ -31,6 +31,7 @@ from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.flat_transforms import fixed_point
 from wengert.interpreters.control.loop import Loop
+from wengert.interpreters.control.loop_vjp import LoopVJP, expand_loop_vjps
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.guards import Guard
 from wengert.interpreters.staging import trace_to_program
@@ -155,6 +156,8 @@ class PatternFinder:
                 branches = op.programs if index is None else [op.programs[int(index)]]
                 candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
                 return [self._union(values, y.shape) for values, y in zip(candidates, result_types, strict=True)]
+            case LoopVJP():
+                return self.run(expand_loop_vjps(trace_to_program(partial(apply_op, op), types)), args)
             case Custom():  # a function with custom derivative rules
                 return self.run(trace_to_program(op.decompose, types), args)
         # An FFT mixes the last axis, and a factorization the last two. Any other op may mix all axes.

@@ -21,7 +21,8 @@ from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, 
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value, concretize
-from wengert.interpreters.control.loop import ControlFlowOp, Loop, subprograms, walk_ops
+from wengert.interpreters.control.control_flow_op import ControlFlowOp, subprograms, walk_ops
+from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.placement import Accelerator
 from wengert.interpreters.staging import trace_to_program
 

@@ -25,8 +25,10 @@ from wengert.core.op import MultiOp, Op, Operation, stage_effects_in
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.core.world import CollectiveSignature, World
 from wengert.interpreters.control.branch import Branch
+from wengert.interpreters.control.control_flow_op import ControlFlowOp, walk_ops
 from wengert.interpreters.control.custom import Custom
-from wengert.interpreters.control.loop import ControlFlowOp, Loop, walk_ops
+from wengert.interpreters.control.loop import Loop
+from wengert.interpreters.control.loop_vjp import expand_loop_vjps
 from wengert.interpreters.mesh import MeshAxis
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops import exchange
@@ -127,6 +129,7 @@ def expand_composites(program: Program) -> Program:
         expand = op.decompose if isinstance(op, Custom) else partial(_expand_op, op)
         return trace_to_program(expand, list(map(type_of, args))).replay(args, apply)
 
+    program = expand_loop_vjps(program)
     if not any(map(_is_composite, walk_ops(program))):
         return program
     return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()

@@ -12,6 +12,7 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.control_flow_op import ControlFlowOp
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     batched_outputs,
@@ -23,7 +24,7 @@ from wengert.interpreters.control.flat_transforms import (
     unflatten_cotangents,
     vmap_flat,
 )
-from wengert.interpreters.control.loop import ControlFlowOp, run_loop
+from wengert.interpreters.control.loop import run_loop
 from wengert.interpreters.control.masks import CotangentMasks, flatten_groups
 from wengert.interpreters.recording import detached, vjp_flat
 from wengert.interpreters.staging import trace_to_program
@@ -60,9 +61,12 @@ class Branch(ControlFlowOp):
             _, *results = run_loop(partial(run_once, program), [equal(index, position), *results, *operands])
         return results
 
-    def _nonzero_outputs(self, in_nonzero: Sequence[bool]) -> list[bool]:
-        """Return which results may have a nonzero tangent in any branch, given the operands that have one."""
-        return _in_any_branch(propagate_nonzero(program, in_nonzero)[1] for program in self.programs)
+    @property
+    def is_remat(self) -> bool:
+        return len(self.programs) == 1
+
+    def nonzero_results(self, in_nonzero: Sequence[bool]) -> list[bool]:
+        return _in_any_branch(propagate_nonzero(program, in_nonzero[1:])[1] for program in self.programs)
 
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
@@ -99,7 +103,7 @@ class Branch(ControlFlowOp):
         """Run one `Branch` whose operands and results are followed by their nonzero tangents."""
         index, *operands = args
         in_nonzero = not_none(tangents[1:])
-        out_nonzero = self._nonzero_outputs(in_nonzero)
+        out_nonzero = self.nonzero_results(not_none(tangents))
 
         def run_jvp(program: Program, values: list[Value]) -> list[Value]:
             inputs, in_tangents = split_list(values, len(operands))
@@ -139,7 +143,7 @@ class Branch(ControlFlowOp):
             backward_results = backward_op(index, *backward_operands)
             return expand_list(masks.unflatten(range(sum(wanted)), backward_results), wanted)
 
-        return results, self._nonzero_outputs(wanted_operands), pullback
+        return results, self.nonzero_results(wanted), pullback
 
 
 def _in_any_branch(flags_by_branch: Iterable[Sequence[bool]]) -> list[bool]:

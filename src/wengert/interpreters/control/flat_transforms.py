@@ -7,7 +7,7 @@ know nothing of tensors, trees or frames. Their counterpart for reverse mode is 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, repeat
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import is_inexact
@@ -67,16 +67,24 @@ def propagate_nonzero(
     """
 
     def propagate(flags: list[bool]) -> list[bool]:
-        nonzero: set[Atom] = set(compress(program.inputs, flags))
-        for op, args, results in program.equations:
-            if any(arg in nonzero and _is_differentiable(op, index) for index, arg in enumerate(args)):
-                nonzero.update(var for var in results if is_inexact(var.type.dtype))
+        nonzero = nonzero_variables(program, flags)
         return [atom in nonzero for atom in program.outputs]
 
     return fixed_point(propagate, in_nonzero, num_carry)
 
 
-def _is_differentiable(op: Op | MultiOp, index: int) -> bool:
+def nonzero_variables(program: Program, in_nonzero: Sequence[bool]) -> set[Atom]:
+    """Return the variables of `program` that may have a nonzero tangent, given the inputs that have one."""
+    nonzero: set[Atom] = set(compress(program.inputs, in_nonzero))
+    for op, args, results in program.equations:
+        flags = [arg in nonzero and is_differentiable(op, index) for index, arg in enumerate(args)]
+        if any(flags):
+            is_reached = op.nonzero_results(flags) if isinstance(op, MultiOp) else repeat(True)
+            nonzero.update(var for var in compress(results, is_reached) if is_inexact(var.type.dtype))
+    return nonzero
+
+
+def is_differentiable(op: Op | MultiOp, index: int) -> bool:
     """Return whether `op` may have a derivative with respect to its argument `index`."""
     return not isinstance(op, Op) or op.vjp_reads(index) is not None
 

@@ -1,23 +1,18 @@
-"""The op behind `while_loop`, and the base class of the control flow ops, all of which are lowered to that op."""
+"""The op behind `while_loop`, to which the compiler also reduces a scan."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import count, repeat
-from typing import Self
 
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
-from wengert.core.op import MultiOp, Operation
-from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.control.call import Call
-from wengert.interpreters.control.custom import Custom
+from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     instantiate_zeros,
@@ -26,6 +21,7 @@ from wengert.interpreters.control.flat_transforms import (
     replay_predicated,
     vmap_flat,
 )
+from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
@@ -48,62 +44,7 @@ _check_step_count = BoundsCheck(
 )
 
 
-class ControlFlowOp(MultiOp):
-    """An op that holds programs: a `Loop`, a `Scan` or a `Branch`.
-
-    In every subclass, an argument that is appended to the op's arguments becomes the last input of each program.
-    """
-
-    may_hold_sizes = True
-
-    def __init__(self, *programs: Program) -> None:
-        self.programs = programs
-        self.can_fail = any(program.can_fail for program in programs)
-        self.has_effects = any(program.has_effects for program in programs)
-
-    @property
-    def body(self) -> Program:
-        return self.programs[0]
-
-    def with_programs(self, transform: Callable[[Program], Program]) -> Self:
-        """Return a copy of this op in which `transform` has been applied to each program."""
-        op = copy.copy(self)
-        ControlFlowOp.__init__(op, *map(transform, self.programs))
-        return op
-
-    def map_sizes(self, replace: SizeMap) -> Self:
-        old_fields = list(vars(self).values())
-        if (new_fields := map_sizes(old_fields, replace)) is old_fields:
-            return self
-        op = copy.copy(self)
-        vars(op).update(zip(vars(self), new_fields, strict=True))
-        return op
-
-    def for_recompute(self) -> Self:
-        return self.with_programs(Program.for_recompute) if self.has_effects else self
-
-    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
-        def add_predicate_input(program: Program) -> Program:
-            types = [*[var.type for var in program.inputs], type_of(is_active)]
-            return trace_to_program(lambda values: replay_predicated(values[-1], program, values[:-1]), types)
-
-        return self.with_programs(add_predicate_input)(*args, is_active)
-
-    def describe(self) -> str:
-        listings = [str(program).replace("\n", "\n    ") for program in self.programs]
-        return self.name + "".join("{" + listing + "}" for listing in listings)
-
-    def decompose(self, args: Sequence[Value]) -> list[Value]:
-        """Compute the results with `Loop`, which is the only control flow op that the compiler handles."""
-        raise NotImplementedError
-
-    def _evaluate_compiled(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
-        """Compile a program that consists of this op alone, and run it on the CPU."""
-        program = trace_to_program(lambda values: self(*values), [type_of(x) for x in args])
-        return Call(program, label=self.name).evaluate(args)
-
-
-class Loop(ControlFlowOp):
+class Loop(LoopOp):
     """Runs `body` for as long as a condition is true.
 
     The op's arguments are the initial carry, followed by values that are the same in every step (`consts`). The body
@@ -116,14 +57,13 @@ class Loop(ControlFlowOp):
     """
 
     def __init__(self, body: Program, trip_count: int | None = None) -> None:
-        super().__init__(body)
-        self.num_carry = len(body.outputs)
+        super().__init__(body, num_carry=len(body.outputs))
         self.trip_count = trip_count
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
         values = self._run_eagerly(args, range(MAX_EAGER_STEPS))
         is_unfinished = values[0]
-        return self._evaluate_compiled(values) if is_unfinished else values[: self.num_carry]
+        return evaluate_compiled(self, values) if is_unfinished else values[: self.num_carry]
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         return self._run_eagerly(args, count())[: self.num_carry]
@@ -136,6 +76,9 @@ class Loop(ControlFlowOp):
                 break
             values[: self.num_carry] = map(np.asarray, self.body.replay(values))
         return values
+
+    def is_short(self, args: Sequence[np.ndarray]) -> bool:
+        return not self.has_effects and not self._run_eagerly(args, range(MAX_EAGER_STEPS))[0]
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.num_carry])
@@ -190,7 +133,7 @@ class Loop(ControlFlowOp):
         carry, carry_dots = split_list(run_loop(step, carry + carry_dots + consts + consts_dots), self.num_carry)
         return carry, expand_list(carry_dots, out_nonzero)
 
-    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+    def linearize_by_steps(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
         """Run the loop, saving only its arguments and the number of steps. The backward pass recomputes the rest."""
 
         def step_and_count(values: list[Value]) -> list[Value]:
@@ -198,8 +141,8 @@ class Loop(ControlFlowOp):
             return [*self.body.replay(carry + consts), num_steps + 1]
 
         *results, num_steps = run_loop(step_and_count, [*args[: self.num_carry], ZERO, *args[self.num_carry :]])
-        in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.num_carry)
-        return results, out_nonzero, partial(self.for_recompute()._backward, args, num_steps, in_nonzero)
+        in_nonzero, _ = propagate_nonzero(self.body, wanted, self.num_carry)
+        return results, partial(self.for_recompute()._backward, args, num_steps, in_nonzero)
 
     def _backward(
         self,
@@ -294,21 +237,6 @@ class Loop(ControlFlowOp):
         results = run_loop(step, [checkpoint < target, checkpoint, top, *carry, *stacks, target, *consts])
         (_, _, top), carry, stacks = split_list(results, 3, self.num_carry)
         return carry, stacks, top
-
-
-def subprograms(op: Operation) -> Sequence[Program]:
-    """Return the programs that a control flow op or a staged custom function holds. Other ops hold none."""
-    if isinstance(op, ControlFlowOp):
-        return op.programs
-    return [op.program] if isinstance(op, Custom) and op.program else []
-
-
-def walk_ops(program: Program) -> Iterator[Operation]:
-    """Yield every op of `program`, including the ops inside its loops, branches and custom functions."""
-    for op, _, _ in program.equations:
-        yield op
-        for inner_program in subprograms(op):
-            yield from walk_ops(inner_program)
 
 
 def _find_collective(program: Program, axis_name: Hashable) -> Collective | None:

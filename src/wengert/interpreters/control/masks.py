@@ -14,9 +14,9 @@ from typing import TypeVar
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_, compute_dtype
 from wengert.core.ir.program import Program
-from wengert.core.values import Value
+from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.flat_transforms import CotangentLayout, propagate_nonzero, unflatten_cotangents
-from wengert.ops.cotangents import mask_of, resolve, to_dense, zero_cotangent
+from wengert.ops.cotangents import mask_of, resolve, to_dense
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.pointwise import cast
 from wengert.utils.lists import compress_list
@@ -57,19 +57,9 @@ class CotangentMasks:
     def to_groups(
         self, cotangents: Iterable[Cotangent | None], primals: Iterable[Value], first_position: int = 0
     ) -> list[Group]:
-        """Convert the cotangents of `primals`, which have consecutive positions, to groups in the current layout.
-
-        A cotangent that is None becomes zeros, with a mask that selects no element.
-        """
-        groups = []
-        for position, (cotangent, primal) in enumerate(zip(cotangents, primals, strict=True), first_position):
-            has_mask = position in self._masked
-            g = None if cotangent is None else resolve(cotangent, has_mask)
-            group = [zero_cotangent(primal) if g is None else cast(to_dense(g), compute_dtype(primal.dtype))]
-            if has_mask:
-                group.append(broadcast_scalar(primal.shape, False, bool_) if g is None else mask_of(g))
-            groups.append(group)
-        return groups
+        """Convert the cotangents of `primals`, which have consecutive positions, to groups in the current layout."""
+        pairs = enumerate(zip(cotangents, primals, strict=True), first_position)
+        return [to_group(g, type_of(primal), position in self._masked) for position, (g, primal) in pairs]
 
     def to_output_groups(self, cotangents: Iterable[Cotangent | None], primals: Iterable[Value]) -> list[Group]:
         """Like `to_groups`, for all outputs of the program being traced. Also record which outputs need a mask."""
@@ -116,6 +106,16 @@ def masks_for_loop(
     # The preceding step can always use the mask of a carry's cotangent, even if the caller cannot.
     with_masks = [*[True] * num_carry, *with_masks[num_carry:]]
     return CotangentMasks(compress_list(with_masks, nonzero), initially_masked)
+
+
+def to_group(cotangent: Cotangent | None, primal: ArrayType, has_mask: bool) -> Group:
+    """Convert a cotangent to a group. None becomes zeros, with a mask that selects no element."""
+    dtype = compute_dtype(primal.dtype)
+    if cotangent is None:
+        return [broadcast_scalar(primal.shape, 0, part) for part in ((dtype, bool_) if has_mask else (dtype,))]
+    g = resolve(cotangent, has_mask)
+    value = cast(to_dense(g), dtype)
+    return [value, mask_of(g)] if has_mask else [value]
 
 
 def flatten_groups(groups: Iterable[Group]) -> list[Value]:

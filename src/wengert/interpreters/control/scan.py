@@ -12,6 +12,7 @@ from wengert.core.ir.analysis import Dataflow
 from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, variables_in
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import ArrayType, Value, type_of
+from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     batched_outputs,
@@ -23,20 +24,25 @@ from wengert.interpreters.control.flat_transforms import (
     unflatten_cotangents,
     vmap_flat,
 )
-from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, ControlFlowOp, run_loop
+from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, run_loop
+from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
 from wengert.ops.elementwise import less, reassign
-from wengert.ops.gathering import Scatter, gather
+from wengert.ops.gathering import Gather, Scatter, gather
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import moveaxis
+from wengert.ops.slicing import Update
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
+_INDEXING_OPS = DynamicSlice | DynamicUpdate | Gather | Scatter | Update
 
-class Scan(ControlFlowOp):
+
+class Scan(LoopOp):
     """Runs `body` once for each of `length` positions, from the last to the first if `reverse` is set.
 
     The op's arguments come in three groups: `num_carry` initial values of the carry, `num_xs` sequences (`xs`), and
@@ -46,8 +52,7 @@ class Scan(ControlFlowOp):
     """
 
     def __init__(self, body: Program, num_carry: int, num_xs: int, length: int, reverse: bool) -> None:
-        super().__init__(body)
-        self.num_carry = num_carry
+        super().__init__(body, num_carry)
         self.num_xs = num_xs
         self.length = length
         self.reverse = reverse
@@ -69,7 +74,15 @@ class Scan(ControlFlowOp):
         return inputs, outputs
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
-        return self._evaluate_compiled(args) if self.length > MAX_EAGER_STEPS else self.evaluate_op_by_op(args)
+        return self.evaluate_op_by_op(args) if self.is_short(args) else evaluate_compiled(self, args)
+
+    def is_short(self, args: Sequence[np.ndarray]) -> bool:
+        return self.length <= MAX_EAGER_STEPS
+
+    def needs_tape(self) -> bool:
+        """Saving each step's carry is cheap enough, unless a step works on a small part of an array or has a loop."""
+        is_indexing_or_loop = (isinstance(op, _INDEXING_OPS | LoopOp) for op in walk_ops(self.body))
+        return self.allows_tape() and any(is_indexing_or_loop)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
@@ -147,7 +160,7 @@ class Scan(ControlFlowOp):
         carry, carry_dots, ys, ys_dots = split_list(results, self.num_carry, num_carry_dots, num_ys)
         return carry + ys, expand_list(carry_dots + ys_dots, out_nonzero)
 
-    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
+    def linearize_by_steps(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
         """Run the scan, saving each step's carry and matrix products. The backward pass recomputes everything else."""
         in_nonzero, out_nonzero = propagate_nonzero(self.body, wanted, self.num_carry)
         recomputed_scan = self.for_recompute()
@@ -156,7 +169,7 @@ class Scan(ControlFlowOp):
         saving_body = Program(self.body.inputs, self.body.equations, outputs)
         carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
         results, residuals = split_list(self._scan_with(saving_body.replay, carry, xs, consts), len(out_nonzero))
-        return results, out_nonzero, partial(recomputed_scan._backward, args, residuals, in_nonzero)
+        return results, partial(recomputed_scan._backward, args, residuals, in_nonzero)
 
     def _replay_with_saved_products(self, products: Sequence[Value], values: list[Value]) -> list[Value]:
         """Replay the body, taking the values of its matrix products from the saved `products`.

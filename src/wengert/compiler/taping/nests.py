@@ -1,0 +1,49 @@
+"""Linearizes a loop, with everything inside it, by taping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from wengert.compiler.taping.backward import BackwardBlock
+from wengert.compiler.taping.blocks import Block
+from wengert.compiler.taping.forward import read_atom, run_forward
+from wengert.compiler.taping.planning import BlockPlan
+from wengert.core.cotangent_types import Cotangent, Pullback
+from wengert.core.ir.program import Program, apply_op
+from wengert.core.op import MultiOp, Op
+from wengert.core.values import Value, type_of
+from wengert.interpreters.control.control_flow_op import ControlFlowOp
+from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.scan import Scan
+from wengert.interpreters.staging import trace_to_program
+
+
+def linearize_by_taping(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
+    """Run the loop in the current trace. Return its results, and a pullback that must be called exactly once."""
+    program = _without_scans(trace_to_program(partial(apply_op, loop), list(map(type_of, args))))
+    plan = BlockPlan(Block(program, None, wanted))
+    plan.plan_rules()
+    values = run_forward(plan, args)
+
+    def pullback(cotangents: Sequence[Cotangent | None], with_masks: Sequence[bool]) -> list[Cotangent | None]:
+        backward = BackwardBlock(plan, values)
+        for output, g in zip(program.outputs, cotangents, strict=True):
+            backward.add(output, g)
+        backward.run()
+        return [backward.cotangents.get(var) for var in program.inputs]
+
+    return [read_atom(values, atom) for atom in program.outputs], pullback
+
+
+def _without_scans(program: Program) -> Program:
+    """Return the program with a `Loop` for each scan that is part of the nest."""
+
+    def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        if isinstance(op, Scan) and op.allows_tape():
+            return op.with_programs(_without_scans).decompose(args)
+        if isinstance(op, ControlFlowOp) and not isinstance(op, Scan) and not op.is_remat:
+            return op.with_programs(_without_scans)(*args)
+        return apply_op(op, args)
+
+    return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()
