@@ -6,8 +6,9 @@ compiler later removes the masks that nothing reads.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCot
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
 from wengert.core.op import MultiOp, Op
-from wengert.core.values import Value
+from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.branch import branch
 from wengert.interpreters.control.loop import ZERO, Loop, run_loop
 from wengert.interpreters.control.masks import flatten_groups, to_group
@@ -72,7 +73,7 @@ class BackwardBlock:
             if position in self.plan.reversed_positions:
                 (self._reverse_loop if isinstance(op, Loop) else self._reverse_branch)(position, equation)
             elif any(var in self.cotangents for var in equation.results):
-                self._apply_rules(op, equation) if isinstance(op, Op) else self._differentiate_whole(op, equation)
+                self._differentiate(equation)
             if position in self.plan.overwritten:
                 array, _, *indices = equation.args
                 old_part = self.values[self.plan.overwritten[position]]
@@ -123,6 +124,12 @@ class BackwardBlock:
         return read_atom(self.values, atom)
 
     # Single ops
+
+    def _differentiate(self, equation: Equation) -> None:
+        if isinstance(equation.op, Op):
+            self._apply_rules(equation.op, equation)
+        else:
+            self._differentiate_whole(equation.op, equation)
 
     def _apply_rules(self, op: Op, equation: Equation) -> None:
         args, (result,) = equation.args, equation.results
@@ -187,12 +194,17 @@ class BackwardBlock:
             restored = [inner.values[chain.versions[0]] for chain in chains]
             return [number > 0, number, *restored, *inner.take_groups(inputs[n] for n in carry + consts)]
 
-        counted = self.plan.trip_counts.get(position)
-        count = scalar_value(op.trip_count or 0, int64) if counted is None else self.values[counted]
+        trip_count = op.trip_count
+        count = self.values[self.plan.trip_counts[position]] if trip_count is None else scalar_value(trip_count, int64)
         arrays = [self._value(results[chain.output]) for chain in chains]
         groups = self.take_groups([*[results[n] for n in carry], *[args[n] for n in consts]])
-        initial = [count > 0, count, *arrays, *groups, *[self._value(args[n]) for n in passed]]
-        _, restored, groups = split_list(run_loop(step, initial, op.trip_count), 2, len(chains))
+        has_steps = count > 0
+        masks = groups[1 : 2 * len(carry) : 2]
+        if masks and not body.uses_tapes() and all(isinstance(mask, Tracer) and not mask.shape for mask in masks):
+            # If no result of the loop was selected, as after a `continue`, the loop contributes nothing.
+            has_steps, trip_count = has_steps & reduce(operator.or_, masks), None
+        initial = [has_steps, count, *arrays, *groups, *[self._value(args[n]) for n in passed]]
+        _, restored, groups = split_list(run_loop(step, initial, trip_count), 2, len(chains))
         self.add_groups([args[n] for n in carry + consts], groups)
         for chain, array in zip(chains, restored, strict=True):
             if isinstance(first_version := args[chain.input], Var):

@@ -17,11 +17,12 @@ from wengert.interpreters.control.control_flow_op import ControlFlowOp
 from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.staging import trace_to_program
+from wengert.ops.elementwise import positive
 
 
 def linearize_by_taping(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
     """Run the loop in the current trace. Return its results, and a pullback that must be called exactly once."""
-    program = _without_scans(trace_to_program(partial(apply_op, loop), list(map(type_of, args))))
+    program = _normalize(trace_to_program(partial(apply_op, loop), list(map(type_of, args))))
     plan = BlockPlan(Block(program, None, wanted))
     plan.plan_rules()
     values = run_forward(plan, args)
@@ -36,14 +37,16 @@ def linearize_by_taping(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bo
     return [read_atom(values, atom) for atom in program.outputs], pullback
 
 
-def _without_scans(program: Program) -> Program:
-    """Return the program with a `Loop` for each scan that is part of the nest."""
+def _normalize(program: Program) -> Program:
+    """Return the program with a `Loop` for each scan of the nest, and without the copies that `clone` has made."""
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        if op is positive:
+            return args
         if isinstance(op, Scan) and op.allows_tape():
-            return op.with_programs(_without_scans).decompose(args)
+            return op.with_programs(_normalize).decompose(args)
         if isinstance(op, ControlFlowOp) and not isinstance(op, Scan) and not op.is_remat:
-            return op.with_programs(_without_scans)(*args)
+            return op.with_programs(_normalize)(*args)
         return apply_op(op, args)
 
     return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()

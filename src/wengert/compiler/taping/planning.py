@@ -102,6 +102,12 @@ class BlockPlan:
     def restored_chains(self) -> list[Chain]:
         return [chain for chain in self.block.chains.values() if chain.is_restored]
 
+    def uses_tapes(self) -> bool:
+        """Return whether this block or an inner block pushes a value or restores a chain."""
+        inner_plans = [plan for plans in self.children.values() for plan in plans]
+        is_local_user = bool(self.pushed_scalars or self.array_tapes or self.restored_chains)
+        return is_local_user or any(plan.uses_tapes() for plan in inner_plans)
+
     def inputs_from_parent(self) -> list[int]:
         """Return the positions of the inputs whose arguments the backward pass takes from the enclosing block."""
         methods = [
