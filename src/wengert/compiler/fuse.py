@@ -15,12 +15,15 @@ from collections.abc import Hashable, Set
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
     Access,
+    BindSize,
     BoundsCheckStep,
     Buffer,
+    Conditional,
     Kernel,
     LoopNest,
     Plan,
     Step,
+    TapeStep,
     WhileLoop,
     access_of,
     buffers_of,
@@ -45,25 +48,32 @@ def fuse(plan: Plan) -> Plan:
 
 
 def _fuse_steps(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
-    steps = [
-        WhileLoop(x.carry, _fuse_steps(x.body, x.carry), x.trip_count) if isinstance(x, WhileLoop) else x for x in steps
-    ]
-    steps = _merge_nests(steps)
+    pushed = [buffer for step in steps if isinstance(step, TapeStep) and step.is_push for buffer in step.buffers]
+    outputs = outputs + pushed
+    steps = _merge_nests(list(map(_fuse_inside, steps)))
     steps = STEP_DATAFLOW.liveness(steps, outputs, must_run=is_observable, trim=_remove_dead_stores).steps
     steps = [_simplify_loops(_deduplicate_nodes(step)) if isinstance(step, LoopNest) else step for step in steps]
     return _group_into_kernels(steps, outputs)
+
+
+def _fuse_inside(step: Step) -> Step:
+    if isinstance(step, WhileLoop):
+        return WhileLoop(step.carry, _fuse_steps(step.body, step.carry), step.trip_count)
+    if isinstance(step, Conditional):
+        return Conditional(step.index, [_fuse_steps(steps, step.results) for steps in step.branches], step.results)
+    return step
 
 
 def _merge_nests(steps: list[Step]) -> list[Step]:
     """Merge each nest into the nearest earlier nest that it fits, as long as its inputs are ready by then."""
     merged: list[Step] = []
     last_write: dict[Buffer, int] = {}  # Positions in `merged`, like `last_check`.
-    last_check = -1
+    last_check = last_binding = -1
     for step in steps:
         position = len(merged)
         if isinstance(step, LoopNest) and step.is_sole_writer:
             inputs_ready = max([last_write.get(access.buffer, 0) for access in step.reads()], default=0)
-            earliest = max(inputs_ready, position - _MAX_MERGE_DISTANCE)
+            earliest = max(inputs_ready, last_binding + 1, position - _MAX_MERGE_DISTANCE)
             has_gather = any(node.opcode == "load" and node.args for node in step.nodes)  # `args` is a dynamic offset.
             if has_gather:
                 earliest = max(earliest, last_check + 1)  # A gather must not move ahead of the check of its indices.
@@ -75,8 +85,10 @@ def _merge_nests(steps: list[Step]) -> list[Step]:
                     break
         if position == len(merged):
             merged.append(step)
-        if isinstance(step, BoundsCheckStep | WhileLoop):
+        if isinstance(step, BoundsCheckStep | WhileLoop | Conditional):
             last_check = position
+        elif isinstance(step, BindSize | TapeStep):
+            last_binding = position
         last_write.update((access.buffer, position) for access in step.writes())
     return merged
 

@@ -474,12 +474,17 @@ class Plan:
     steps: list[Step]
 
 
+def bodies_of(step: Step) -> list[list[Step]]:
+    """Return the lists of steps inside a loop or a conditional. Other steps have none."""
+    return [step.body] if isinstance(step, WhileLoop) else step.branches if isinstance(step, Conditional) else []
+
+
 def walk_steps(steps: Iterable[Step]) -> Iterator[Step]:
-    """Yield the steps in order, with each loop followed by the steps of its body."""
+    """Yield the steps in order, with each loop or conditional followed by the steps inside it."""
     for step in steps:
         yield step
-        if isinstance(step, WhileLoop):
-            yield from walk_steps(step.body)
+        for body in bodies_of(step):
+            yield from walk_steps(body)
 
 
 def buffers_of(step: Step) -> Iterator[Buffer]:
@@ -487,8 +492,21 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
     return (access.buffer for access in (*step.reads(), *step.writes()))
 
 
+def own_buffers(step: Step) -> list[Buffer]:
+    """Return the buffers that `step` itself uses, without those that only the steps inside it use."""
+    if isinstance(step, Conditional):
+        return [step.index.buffer, *step.results]
+    return list(step.carry if isinstance(step, WhileLoop) else buffers_of(step))
+
+
+def tape_buffers(steps: Iterable[Step]) -> set[Buffer]:
+    """Return the buffers that lie in the records of tapes, at any depth of `steps`."""
+    return {buffer for step in walk_steps(steps) if isinstance(step, TapeStep) for buffer in step.buffers}
+
+
 def is_observable(step: Step) -> bool:
-    """Return whether `step` can fail a check or has an effect, and so must run even if nothing reads its results."""
-    return any(
-        isinstance(x, BoundsCheckStep) or (isinstance(x, HostCall) and x.op.has_effects) for x in walk_steps([step])
+    """Return whether `step` must run even if no step reads the buffers that it writes."""
+    return isinstance(step, BindSize) or any(
+        isinstance(x, BoundsCheckStep | TapeStep) or (isinstance(x, HostCall) and x.op.has_effects)
+        for x in walk_steps([step])
     )

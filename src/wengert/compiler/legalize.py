@@ -22,9 +22,9 @@ from wengert.compiler.kernels import (
     Step,
     Store,
     StridedView,
-    WhileLoop,
     access_of,
-    buffers_of,
+    bodies_of,
+    own_buffers,
     walk_steps,
 )
 from wengert.core.dtypes import DType, float16, float32, float64, is_half, real_of, uint16, uint32
@@ -36,7 +36,7 @@ ComplexParts = tuple[Expr, Expr]  # The real part and the imaginary part.
 def legalize(plan: Plan) -> Plan:
     """Rewrite the steps and the buffers of `plan` in place, and return it."""
     _legalize_steps(plan.steps)
-    for buffer in {buffer for step in walk_steps(plan.steps) for buffer in buffers_of(step)}:
+    for buffer in {buffer for step in walk_steps(plan.steps) for buffer in own_buffers(step)}:
         if buffer.dtype.kind == "c":
             buffer.dtype = real_of(buffer.dtype)
             buffer.size *= 2
@@ -54,8 +54,8 @@ def _legalize_steps(steps: list[Step]) -> None:
         elif isinstance(step, HostCall):
             step.args = [StridedView(_part_access(access, 0), type) for access, type in step.args]
             step.results = [StridedView(_part_access(access, 0), type) for access, type in step.results]
-        elif isinstance(step, WhileLoop):
-            _legalize_steps(step.body)
+        for body in bodies_of(step):
+            _legalize_steps(body)
 
 
 # Complex numbers

@@ -2,18 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 
-from wengert.compiler.kernels import BoundsCheckStep, HostCall, Kernel, LoopNest, MatmulStep, SortStep, Step, WhileLoop
+from wengert.compiler.kernels import (
+    BindSize,
+    BoundsCheckStep,
+    Conditional,
+    HostCall,
+    Kernel,
+    LoopNest,
+    MatmulStep,
+    SortStep,
+    Step,
+    TapeStep,
+    WhileLoop,
+)
 
 _UNLISTED_OPCODES = {"load", "constant", "position", "cast", "bitcast"}  # They say nothing about what is computed.
 
 
 def listing(steps: Sequence[Step]) -> Iterator[str]:
-    """Yield one line for each step. The body of a loop follows the loop, indented."""
+    """Yield one line for each step. The steps inside a loop or a conditional follow it, indented."""
     for step in steps:
         match step:
             case WhileLoop():
                 yield "repeat"
                 yield from (f"  {line}" for line in listing(step.body))
+            case Conditional():
+                yield "branch"
+                for position, branch in enumerate(step.branches):
+                    yield from (f"  {position}: {line}" for line in listing(branch))
+            case BindSize():
+                yield f"define {step.symbol} <= {step.capacity}"
+            case TapeStep():
+                yield f"{'push' if step.is_push else 'pop'} {[buffer.size for buffer in step.buffers]}"
             case LoopNest():
                 yield _describe_nest(step)
             case Kernel():

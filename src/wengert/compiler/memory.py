@@ -10,13 +10,18 @@ from wengert.compiler.kernels import (
     STEP_DATAFLOW,
     BoundsCheckStep,
     Buffer,
+    Conditional,
     HostCall,
     Kernel,
     Plan,
     Step,
+    TapeStep,
     WhileLoop,
     access_of,
     buffers_of,
+    own_buffers,
+    tape_buffers,
+    walk_steps,
 )
 from wengert.compiler.verifier import check_workspace
 from wengert.core.ir.analysis import dead_after, last_uses
@@ -73,13 +78,13 @@ class _Arena:
 
 
 def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
-    """Return the buffers that must be intact at each step, with the steps of loop bodies listed in line."""
+    """Return the buffers that must be intact at each step, with the steps of loops and conditionals listed in line."""
     uses: list[list[Buffer]] = []
     seen: set[Buffer] = set()
 
     def visit(steps: Sequence[Step]) -> None:
         for step in steps:
-            step_buffers = list(step.carry if isinstance(step, WhileLoop) else buffers_of(step))
+            step_buffers = own_buffers(step)
             uses.append(step_buffers)
             seen.update(step_buffers)
             if isinstance(step, WhileLoop):
@@ -88,6 +93,9 @@ def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
                 outer_buffers = [buffer for buffer in buffers_of(step) if buffer in seen]
                 visit(step.body)
                 uses[-1] += outer_buffers
+            elif isinstance(step, Conditional):
+                for branch in step.branches:
+                    visit(branch)
 
     visit(steps)
     return uses
@@ -95,7 +103,7 @@ def _buffer_uses(steps: Sequence[Step]) -> list[list[Buffer]]:
 
 def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
     """Return the offset of each temporary buffer in the workspace, and the size of the workspace, both in bytes."""
-    external = {*plan.inputs, *plan.outputs}
+    external = {*plan.inputs, *plan.outputs, *tape_buffers(plan.steps)}
     uses = [[x for x in group if x not in external and x.data is None] for group in _buffer_uses(plan.steps)]
     arena = _Arena()
     offsets: dict[Buffer, int] = {}
@@ -125,7 +133,8 @@ def safe_in_place_updates(plan: Plan, updates: Mapping[int, int]) -> dict[int, i
     for position, step in enumerate(plan.steps):
         for buffer in STEP_DATAFLOW.writes(step):
             first_write.setdefault(buffer, position)
-        if isinstance(step, BoundsCheckStep | HostCall | WhileLoop):  # Any loop can fail, because Ctrl-C interrupts it.
+        # Any loop can fail, because Ctrl-C interrupts it. A push can run out of memory.
+        if any(isinstance(x, BoundsCheckStep | HostCall | WhileLoop | TapeStep) for x in walk_steps([step])):
             last_fallible = position
 
     def is_safe(output: Buffer, input: Buffer) -> bool:

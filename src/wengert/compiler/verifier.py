@@ -12,8 +12,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from wengert.compiler.kernels import (
     Access,
+    BindSize,
     BoundsCheckStep,
     Buffer,
+    Conditional,
     HostCall,
     Kernel,
     LoopNest,
@@ -22,10 +24,13 @@ from wengert.compiler.kernels import (
     SortStep,
     Step,
     StridedView,
+    TapeStep,
     WhileLoop,
     access_of,
     buffers_of,
     index_range,
+    own_buffers,
+    tape_buffers,
     walk_steps,
 )
 from wengert.compiler.listing import listing
@@ -108,6 +113,14 @@ class _PlanChecker:
                         self._write(*self._host_array_elements(result))
                 case WhileLoop():
                     self._check_loop(step)
+                case Conditional():
+                    self._check_conditional(step)
+                case BindSize():
+                    self._require_dtype([step.value], int64)
+                    self._read(step.value, ())
+                case TapeStep():
+                    for buffer in step.buffers:
+                        self.written_counts[buffer] = 0 if step.is_push else buffer.size
 
     def _check_nest(self, nest: LoopNest) -> None:
         for node in nest.nodes:
@@ -173,6 +186,20 @@ class _PlanChecker:
         counts_before = self.written_counts.copy()
         self.check_steps(loop.body)
         self.written_counts = counts_before  # The body may not run at all.
+
+    def _check_conditional(self, conditional: Conditional) -> None:
+        self._require_dtype([conditional.index], int64)
+        self._read(conditional.index, ())
+        counts_before = self.written_counts
+        for branch in conditional.branches:
+            self.written_counts = counts_before.copy()
+            self.check_steps(branch)
+            self.current_step = conditional
+            for buffer in conditional.results:
+                self.require_filled(buffer)
+        self.written_counts = counts_before
+        for buffer in conditional.results:
+            self.written_counts[buffer] = buffer.size
 
     def _host_array_elements(self, array: StridedView) -> tuple[Access, Shape]:
         """Return the access and the loops that cover `array`, whose complex elements may be stored as two floats."""
@@ -259,7 +286,7 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes
     """
     sizes = FactorValues() if sizes is None else sizes
     steps = list(walk_steps(plan.steps))
-    external = {*plan.inputs, *plan.outputs}
+    external = {*plan.inputs, *plan.outputs, *tape_buffers(plan.steps)}
     occupied: list[tuple[int, int, int]] = []  # The first byte, the end and the last step of each buffer, by address.
     for buffer, (first_step, last_step) in _live_ranges(steps).items():
         if buffer in external or buffer.data is not None:
@@ -290,10 +317,10 @@ def _live_ranges(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     ranges: dict[Buffer, tuple[int, int]] = {}
     for position, step in enumerate(steps):
         end = position
-        used = set(buffers_of(step))
+        used = set(own_buffers(step))
         if isinstance(step, WhileLoop):  # A buffer from outside a loop is live until the loop ends.
             end += sum(1 for _ in walk_steps(step.body))
-            used = {buffer for buffer in used if buffer in ranges or buffer in step.carry}
+            used = used | {buffer for buffer in buffers_of(step) if buffer in ranges}
         for buffer in used:
             first, last = ranges.get(buffer, (position, end))
             ranges[buffer] = first, max(last, end)
