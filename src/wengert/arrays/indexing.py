@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from wengert.core.dtypes import int64
 from wengert.core.shapes import Ints, Shape, as_axis, as_int, as_shape, broadcast_shapes, broadcasts_to
 from wengert.core.sizes.numbers import provably_equal
+from wengert.core.sizes.ranges import Positions, positions
 from wengert.core.values import Tracer, Value
 from wengert.ops import elementwise as ew, gathering
 from wengert.ops.broadcasting import broadcast
+from wengert.ops.dynamic_slicing import ShiftedWindow
 from wengert.ops.extrema import Max
 from wengert.ops.gathering import check_bounds, gather
 from wengert.ops.indexing import Selection, size_from_data
@@ -173,16 +175,15 @@ def segment_sum(data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | 
     return wrap(gathering.scatter_add(broadcast_scalar(shape, 0, value.dtype), value, [ids]))
 
 
-def _window_selection(
-    shape: tuple[int, ...], starts: Sequence[ArrayLike], sizes: tuple[int, ...], caller: str
-) -> Selection:
-    """Check the window of `sizes` that begins at `starts`, and return the selection that reads or writes it."""
+def _checked_window(shape: Shape, starts: Sequence[ArrayLike], sizes: Shape, caller: str) -> ShiftedWindow:
+    """Return the window of `sizes` that begins at `starts`, or raise if it does not fit in `shape`."""
     is_sequence = isinstance(starts, list | tuple) or getattr(starts, "ndim", 0) == 1
     if not is_sequence or not len(starts) == len(sizes) == len(shape):
         raise ValueError(
             f"{caller}: a tensor of shape {shape} needs a start and a size for each axis; the sizes are {sizes}"
         )
-    index: list[slice | Value] = []
+    window: list[Positions] = []
+    offsets: dict[int, Value] = {}
     for axis, (start, size, length) in enumerate(zip(starts, sizes, shape, strict=True)):
         first = as_index_array(start, caller, "start_indices")
         if first.shape or size > length:
@@ -194,17 +195,10 @@ def _window_selection(
         first = check_bounds(first, -length, length, IndexError, message, size, shape)
         first = where(first < 0, ew.add(first, length), first)
         first = check_bounds(first, 0, length - size, IndexError, message, size, shape)
-        index.append(first if isinstance(first, Tracer) else slice(int(first), int(first) + size))
-
-    # A traced start cannot be in a slice, so its axis gets an array of indices. So does every axis between two such
-    # axes, because NumPy's indexing rules move arrays of indices to the front when a slice separates them.
-    traced_axes = [axis for axis, item in enumerate(index) if isinstance(item, Tracer)]
-    if traced_axes:
-        for axis in range(traced_axes[0], traced_axes[-1] + 1):
-            offsets = iota((sizes[axis], *[1] * (traced_axes[-1] - axis)))
-            item = index[axis]
-            index[axis] = ew.add(offsets, item.start if isinstance(item, slice) else item)
-    return Selection(shape, index)
+        if isinstance(first, Tracer):
+            offsets[axis] = first
+        window.append(positions(0 if isinstance(first, Tracer) else int(first), size))
+    return ShiftedWindow(tuple(window), tuple(offsets), tuple(offsets.values()))
 
 
 def dynamic_slice(x: ArrayLike, /, start_indices: Sequence[ArrayLike], slice_sizes: Ints) -> Tensor:
@@ -220,8 +214,8 @@ def dynamic_slice(x: ArrayLike, /, start_indices: Sequence[ArrayLike], slice_siz
     Tensor([1, 2, 3], dtype=int64)
     """
     value = to_value(x, "dynamic_slice")
-    window = _window_selection(value.shape, start_indices, as_shape(slice_sizes, "dynamic_slice"), "dynamic_slice")
-    return wrap(ew.positive(window.get(value)))
+    window = _checked_window(value.shape, start_indices, as_shape(slice_sizes, "dynamic_slice"), "dynamic_slice")
+    return wrap(ew.positive(window.read(value)))
 
 
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, /, start_indices: Sequence[ArrayLike]) -> Tensor:
@@ -236,5 +230,5 @@ def dynamic_update_slice(x: ArrayLike, update: ArrayLike, /, start_indices: Sequ
     Tensor([0, 8, 9, 3, 4], dtype=int64)
     """
     value, update_value = promote_to_values("dynamic_update_slice", (x, update))
-    window = _window_selection(value.shape, start_indices, update_value.shape, "dynamic_update_slice")
-    return wrap(ew.positive(window.put(value, update_value)))
+    window = _checked_window(value.shape, start_indices, update_value.shape, "dynamic_update_slice")
+    return wrap(ew.positive(window.write(value, update_value)))

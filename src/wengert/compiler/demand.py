@@ -16,6 +16,7 @@ from wengert.core.sizes.numbers import estimate
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import FoldedMatmul, Windows
+from wengert.ops.dynamic_slicing import DynamicSlice
 from wengert.ops.effects import Effect
 from wengert.ops.gathering import Gather
 from wengert.ops.ordering import Iota
@@ -60,7 +61,9 @@ def analyze_demand(program: Program) -> Demand:
             strided.update(args)
         if isinstance(op, Bilinear | AddProduct | Routine | Effect | Windows | FoldedMatmul):
             strided.update(args)
-        if isinstance(op, Gather):  # Only the indexed array must be in memory. The indices can be inlined.
+        if isinstance(
+            op, Gather | DynamicSlice
+        ):  # Only the indexed array must be in memory. The indices can be inlined.
             strided.update(variables_in(equation.args[:1]))
 
         result_sites = use_sites.pop(result, {})
@@ -76,7 +79,7 @@ def analyze_demand(program: Program) -> Demand:
                 kernel = op, position, arg.type, frozenset(result_sites)
                 site_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
                 use_sites[arg][site_number] = arg.type.size
-        elif is_view or isinstance(op, Elementwise | Gather | Windows):
+        elif is_view or isinstance(op, Elementwise | Gather | DynamicSlice | Windows):
             # The op is inlined, so its arguments are evaluated wherever its result is.
             if result in recomputed or result in contiguous or result in strided:
                 result_sites = {result: result.type.size}  # The result is expected to get a kernel of its own.

@@ -22,7 +22,8 @@ from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, estimate
 from wengert.core.sizes.ranges import length_of
-from wengert.ops.slicing import Window
+from wengert.ops.dynamic_slicing import ShiftedWindowOp
+from wengert.ops.slicing import Window, window_shape
 
 _MEMORY_TRAFFIC_COST = 3  # The extra cost, in instructions, of a load that reads a new element in each iteration.
 
@@ -90,6 +91,16 @@ def slice_access(access: Access, window: Window) -> Access:
             offset += stride * index.start
             strides.append(0 if length_of(index) in (0, 1) else stride * index.step)
     return Access(access.buffer, offset, tuple(strides))
+
+
+def shifted_access(array: Access, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> tuple[Access, Expr]:
+    """Return the access and the dynamic offset that address the window of `op`. The offset is the same in all loops."""
+    loops = window_shape(op.window)
+    first_term, *other_terms = [
+        offset.broadcast(loops).expr * size_expr(array.strides[axis], len(loops))
+        for axis, offset in zip(op.axes, offsets, strict=True)
+    ]
+    return slice_access(array, op.window), sum(other_terms, first_term)
 
 
 def indexed_access(

@@ -42,6 +42,7 @@ from wengert.compiler.lazy_arrays import (
     dense_view,
     indexed_access,
     position_expr,
+    shifted_access,
     size_expr,
     slice_access,
 )
@@ -60,6 +61,7 @@ from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.convolution import FoldedMatmul, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative, LinearRecurrence
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
 from wengert.ops.effects import Effect
 from wengert.ops.extrema import ArgExtremum
 from wengert.ops.gathering import BoundsCheck, Gather, Scatter, ScatterAdd
@@ -206,6 +208,14 @@ class _Lowering:
             case Update():
                 target = self.writable_buffer(atoms)
                 self.write(slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
+                return dense_view(target, shape)
+            case DynamicSlice():
+                return LazyArray(load(*shifted_access(self.stored_access(args[0]), op, args[1:])), shape)
+            case DynamicUpdate():
+                target = self.writable_buffer(atoms)
+                part, *offsets = map(self.read, atoms[1:])
+                access, dynamic_offset = shifted_access(dense_access(target, shape), op, offsets)
+                self.write(access, part, dynamic_offset)
                 return dense_view(target, shape)
             case Gather():
                 access, dynamic_offset = indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)

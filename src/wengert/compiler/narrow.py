@@ -13,14 +13,15 @@ from wengert.core.ir.program import Atom, Equation, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, provably_at_most
-from wengert.core.sizes.ranges import Positions, between, length_of, positions, subrange
+from wengert.core.sizes.ranges import Positions, between, length_of, positions
 from wengert.core.values import Value
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import Matmul
+from wengert.ops.dynamic_slicing import DynamicSlice
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.shaping import Reshape, Transpose, inverse_permutation
-from wengert.ops.slicing import Slice, Window, full_window, window_shape
+from wengert.ops.slicing import Slice, Window, full_window, subwindow, window_shape
 
 BoundingBox = tuple[Positions, ...]  # For each axis, a range of indices with step 1.
 
@@ -99,9 +100,10 @@ def _restrict_to_box(equation: Equation, box: BoundingBox) -> _NarrowedOp | None
             kept_ranges = iter([indices for axis, indices in enumerate(box) if not (op.keepdims and axis in op.axes)])
             arg_box = tuple(between(0, n) if axis in op.axes else next(kept_ranges) for axis, n in enumerate(shapes[0]))
             return _NarrowedOp(op, [arg_box], box)
+        case DynamicSlice():
+            return _NarrowedOp(DynamicSlice(subwindow(op.window, box), op.axes), list(map(full_window, shapes)), box)
         case Slice():
-            used_ranges = iter(box)  # An integer in the window removes its axis, which therefore has no range here.
-            window = [index if isinstance(index, int) else subrange(index, next(used_ranges)) for index in op.window]
+            window = subwindow(op.window, box)
             arg_box = tuple(map(_enclosing_range, window, shapes[0]))
             return _NarrowedOp(Slice(_relative_to(window, arg_box)), [arg_box], box)
         case Reshape():

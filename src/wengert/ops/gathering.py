@@ -213,17 +213,21 @@ class GatherCotangent(PiecewiseCotangent[Sequence[Value]]):
     """The deferred cotangent of an array that was gathered from. Each key holds the index arrays of one gather."""
 
     def assemble(self, parts: list[Value]) -> Value:
-        """Add up the parts with one scatter for all gathers that have the same number of index arrays."""
-        total: Value = broadcast_scalar(self.shape, 0, parts[0].dtype)
-        for count in sorted(set(map(len, self.keys))):
-            group = [(part, *key) for key, part in zip(self.keys, parts, strict=True) if len(key) == count]
-            if len(group) == 1:
-                updates, *indices = group[0]
-            else:
-                flat = [_flatten_updates(*member) for member in group]
-                updates, *indices = [concat(arrays, 0) for arrays in zip(*flat, strict=True)]
-            total = scatter_add(total, updates, indices)
-        return total
+        return sum_of_scatters(self.shape, self.keys, parts)
+
+
+def sum_of_scatters(shape: Shape, keys: Sequence[Sequence[Value]], parts: Sequence[Value]) -> Value:
+    """Add each part to zeros at the index arrays in its key. Keys with equally many index arrays share one scatter."""
+    total: Value = broadcast_scalar(shape, 0, parts[0].dtype)
+    for count in sorted(set(map(len, keys))):
+        group = [(part, *key) for key, part in zip(keys, parts, strict=True) if len(key) == count]
+        if len(group) == 1:
+            updates, *indices = group[0]
+        else:
+            flat = [_flatten_updates(*member) for member in group]
+            updates, *indices = [concat(arrays, 0) for arrays in zip(*flat, strict=True)]
+        total = scatter_add(total, updates, indices)
+    return total
 
 
 def _flatten_updates(updates: Value, *indices: Value) -> list[Value]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from wengert.core.dtypes import int64
+from wengert.core.op import highest_level
 from wengert.core.shapes import MAX_AXES, Shape, broadcast_shapes, index_or_size, row_major_strides
 from wengert.core.sizes.numbers import open_scopes, pin, provably_equal
 from wengert.core.sizes.ranges import Positions, between, length_of, slice_positions
@@ -15,13 +16,14 @@ from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import Tracer, Value, as_size, concretize
 from wengert.ops.broadcasting import Sum
 from wengert.ops.cumulative import cumsum
-from wengert.ops.elementwise import floor_divide, remainder
+from wengert.ops.dynamic_slicing import ShiftedWindow
+from wengert.ops.elementwise import add, floor_divide, remainder
 from wengert.ops.gathering import Scatter, ScatterAdd, check_bounds, gather
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, scalar_value, where
 from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
-from wengert.ops.slicing import Slice, Update, Window, full_window, slice_axis, to_numpy_index, window_shape
+from wengert.ops.slicing import Window, full_window, slice_axis, to_numpy_index, window_shape
 
 
 class Selection:
@@ -32,10 +34,12 @@ class Selection:
 
     Attributes:
         window: The positions that the slices and integers of the index take along each axis.
+        shifted_axes: The axes along which `window` is moved by a traced scalar.
+        offsets: That scalar for each of `shifted_axes`.
         axes: The axes of `expanded_shape` that are indexed by arrays.
         indices: The integer array for each of `axes`. Masks have been converted to integers.
         shape: The shape of the result.
-        is_basic: Whether all `indices` are scalars, possibly traced, so that the result can be a view.
+        is_basic: Whether there are no `indices`, so that the result can be a view.
         gather_order: If there are `indices`, the permutation that moves `axes` to the front for the gather.
         result_order: If there are `indices`, the permutation that puts the gather's axes in NumPy's order.
     """
@@ -43,10 +47,12 @@ class Selection:
     def __init__(self, shape: Shape, index: Sequence[object]) -> None:
         window: list[int | Positions] = []
         expanded_shape: list[int] = []
+        offsets: dict[int, Value] = {}
         self.axes: list[int] = []
         self.indices: list[Value] = []
         items = _expand_index(shape, index)
         index_arrays = [item for item in items if isinstance(item, np.ndarray | Tracer | _BoolIndex)]
+        self.is_basic = all(isinstance(item, Tracer) and not item.ndim for item in index_arrays)
         # As in NumPy, index arrays are not checked for range if together they select nothing.
         selects_nothing = _differ_in_shape(index_arrays) and any(map(_is_empty, index_arrays))
         for item in items:
@@ -61,8 +67,12 @@ class Selection:
                 self.axes.append(len(expanded_shape))
                 self.indices.append(np.zeros(int(item.is_true), np.int64))
                 expanded_shape.append(1)
-            elif isinstance(item, int) and not index_arrays:
+            elif isinstance(item, int) and self.is_basic:
                 window.append(_checked_int(item, shape, axis))
+            elif isinstance(item, Tracer) and self.is_basic:
+                window.append(0)
+                position = _checked_indices(item, shape, axis)
+                offsets[axis] = where(position < 0, add(position, shape[axis]), position)
             elif isinstance(item, int | np.ndarray | Tracer):
                 window.append(between(0, shape[axis]))
                 self.axes.append(len(expanded_shape))
@@ -73,7 +83,7 @@ class Selection:
                 expanded_shape.append(shape[axis])
         self.window: Window = tuple(window)
         self.expanded_shape = self.shape = tuple(expanded_shape)
-        self.is_basic = not any(i.ndim for i in self.indices)
+        self.shifted_axes, self.offsets = tuple(offsets), tuple(offsets.values())
         if self.indices:
             self._plan_gather(items)
         if (count := max(len(self.expanded_shape), len(self.shape))) > MAX_AXES:
@@ -98,9 +108,16 @@ class Selection:
         )
         self.shape = other_sizes[:start] + index_shape + other_sizes[start:]
 
+    @property
+    def _shifted_window(self) -> ShiftedWindow:
+        return ShiftedWindow(self.window, self.shifted_axes, self.offsets)
+
+    def _covers(self, shape: Shape) -> bool:
+        return not self.offsets and provably_equal(self.window, full_window(shape))
+
     def _slice_and_expand(self, x: Value) -> Value:
-        skips_slice = self.indices and provably_equal(self.window, full_window(x.shape))
-        return reshape(x if skips_slice else Slice(self.window)(x), self.expanded_shape)
+        skips_slice = self.indices and self._covers(x.shape)
+        return reshape(x if skips_slice else self._shifted_window.read(x), self.expanded_shape)
 
     def get(self, x: Value) -> Value:
         """Return `x[index]`."""
@@ -118,8 +135,17 @@ class Selection:
             )
             part = transpose(target, inverse_permutation(self.gather_order))
         part = reshape(part, window_shape(self.window))
-        replaces_all = provably_equal(self.window, full_window(x.shape))
-        return reshape(part, x.shape) if replaces_all else Update(self.window)(x, part)
+        return reshape(part, x.shape) if self._covers(x.shape) else self._shifted_window.write(x, part)
+
+    @property
+    def operands(self) -> list[Value]:
+        """The arrays that the selection holds, which may be traced."""
+        return [*self.offsets, *self.indices]
+
+    def with_operands(self, operands: Sequence[Value]) -> "Selection":
+        changed = copy.copy(self)
+        changed.offsets, changed.indices = tuple(operands[: len(self.offsets)]), list(operands[len(self.offsets) :])
+        return changed
 
     def map_sizes(self, replace: SizeMap) -> "Selection":
         old_fields = self.window, self.expanded_shape, self.shape
@@ -135,10 +161,11 @@ class Selection:
         The caller must be the only holder of `x`.
         """
         indices = [i for i in self.indices if not isinstance(i, Tracer)]
-        if len(indices) < len(self.indices):
+        if len(indices) < len(self.indices) or (self.offsets and highest_level(self.offsets)):
             return False
+        window = self._shifted_window.to_static() if self.offsets else self.window
         # The reshape only inserts axes, so `target` is a view of `x`.
-        target = x[(*to_numpy_index(self.window), ...)].reshape(self.expanded_shape)
+        target = x[(*to_numpy_index(window), ...)].reshape(self.expanded_shape)
         if indices:
             updates = part.transpose(inverse_permutation(self.result_order))
             Scatter(len(indices)).write(target.transpose(self.gather_order), updates, indices)

@@ -12,7 +12,7 @@ from wengert.core.cotangent_types import Cotangent, MaskedCotangent
 from wengert.core.dtypes import bool_
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import estimate, is_symbolic, open_scopes, provably_at_most, provably_equal
-from wengert.core.sizes.ranges import Positions, SymbolicRange, between, length_of, positions
+from wengert.core.sizes.ranges import Positions, SymbolicRange, between, length_of, positions, subrange
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
@@ -31,6 +31,21 @@ def full_window(shape: Shape) -> tuple[Positions, ...]:
 def window_shape(window: Window) -> Shape:
     """Return the shape of the slice that `window` takes."""
     return tuple([length_of(part) for part in window if not isinstance(part, int)])
+
+
+def shift_part(part: int | Positions, distance: int) -> int | Positions:
+    """Return one axis of a window, moved by `distance`."""
+    return part + distance if isinstance(part, int) else positions(part.start + distance, length_of(part), part.step)
+
+
+def subwindow(window: Window, inner: Window) -> Window:
+    """Return the window of `x` that is `x[window][inner]`."""
+
+    def select(part: Positions, selected: int | Positions) -> int | Positions:
+        return part.start + selected * part.step if isinstance(selected, int) else subrange(part, selected)
+
+    inner_parts = iter(inner)  # An integer in `window` drops its axis, which therefore has no part in `inner`.
+    return tuple([part if isinstance(part, int) else select(part, next(inner_parts)) for part in window])
 
 
 @lru_cache(1024)

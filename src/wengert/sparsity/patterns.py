@@ -42,6 +42,7 @@ from wengert.ops.convolution import Convolve, FoldedMatmul, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import CumSum
 from wengert.ops.decompositions import Factorization
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
 from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.pointwise import Elementwise, where
@@ -200,6 +201,8 @@ class PatternFinder:
                 for shift in [1 << n for n in range((shape[-1] - 1).bit_length())]:
                     x = graph.union([x, np.concat([np.zeros_like(x[..., :shift]), x[..., :-shift]], -1)], shape)
                 return x
+            case DynamicSlice() | DynamicUpdate():
+                return self.run(trace_to_program(lambda xs: [op.with_indices(*xs)], types), args)[0]
             case Gather():
                 indices, unknown_axes = self._indices(args[1:], types[1:])
                 return np.broadcast_to(graph.union_along(nodes[0], unknown_axes)[indices], shape)

@@ -59,9 +59,8 @@ def _apply(op: ViewOp, shape: Shape, strides: Strides) -> Strides | None:
         sliced = _sliced(strides, op.window) if isinstance(op, WindowView) else strides
         return [sliced[axis] for axis in op.axes]
     if isinstance(op, Selection) and op.is_basic:
-        # A basic index slices out a window, inserts axes for `None`, and drops the `axes` that scalar tensors index.
-        expanded = _reshaped(window_shape(op.window), _sliced(strides, op.window), op.expanded_shape)
-        return expanded and [stride for axis, stride in enumerate(expanded) if axis not in op.axes]
+        # A basic index slices out a window, and inserts axes for `None`.
+        return _reshaped(window_shape(op.window), _sliced(strides, op.window), op.expanded_shape)
     return None
 
 

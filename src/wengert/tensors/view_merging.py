@@ -51,8 +51,8 @@ def _as_window_view(view_info: ViewInfo) -> WindowView | None:
     op = view_info.op
     if isinstance(op, TransposeView):
         return WindowView(full_window(view_info.base._value.shape), op.axes)
-    # A `Selection` is a NumPy index. It is a plain slice if it has no index arrays and inserts no new axes.
-    if isinstance(op, Selection) and not op.indices and len(op.expanded_shape) == len(window_shape(op.window)):
+    # A `Selection` is a NumPy index. It is a plain slice if it holds no arrays and inserts no new axes.
+    if isinstance(op, Selection) and not op.operands and len(op.expanded_shape) == len(window_shape(op.window)):
         return WindowView(op.window, tuple(range(len(op.expanded_shape))))
     return op if isinstance(op, WindowView) else None
 

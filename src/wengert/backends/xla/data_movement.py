@@ -24,6 +24,7 @@ from wengert.core.shapes import Shape, broadcast_shapes, row_major_strides
 from wengert.core.values import Value, type_of
 from wengert.ops.broadcasting import Broadcast, broadcast
 from wengert.ops.convolution import Windows
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, ShiftedWindowOp
 from wengert.ops.elementwise import add, equal
 from wengert.ops.extrema import Max
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
@@ -40,8 +41,10 @@ from wengert.ops.slicing import (
     concat,
     concatenation_axis,
     full_window,
+    shift_part,
     stack,
     window_along,
+    window_shape,
 )
 
 _SMALL_PART_RATIO = 16  # A part of an `Assemble` is small if the result is more than this many times as large.
@@ -123,6 +126,36 @@ def render_update(op: Update, x: Hlo, part: Hlo) -> Value:
     return x.emit("dynamic_update_slice", part, *[np.array(span.start, int64) for span in ranges])
 
 
+def _enclosing_block(op: ShiftedWindowOp, offsets: Sequence[Hlo]) -> tuple[list[Value], Shape, Window]:
+    """Return the start and the shape of the smallest block around the op's window, and the window within that block."""
+    ranges, _ = _to_ascending(op.window)
+    starts: list[Value] = [np.array(span.start, int64) for span in ranges]
+    for axis, offset in zip(op.axes, offsets, strict=True):
+        starts[axis] = offset + starts[axis] if ranges[axis].start else offset
+    window = tuple(shift_part(part, -span.start) for part, span in zip(op.window, ranges, strict=True))
+    return starts, tuple(span[-1] - span.start + 1 for span in ranges), window
+
+
+def _read_block(x: Hlo, starts: Sequence[Value], shape: Shape) -> Hlo:
+    return x.emit("dynamic_slice", *starts, result_type=x.type_with_shape(shape), slice_sizes=ints_attribute(shape))
+
+
+def render_dynamic_slice(op: DynamicSlice, x: Hlo, *offsets: Hlo) -> Value:
+    if not x.size:  # The bounds check has failed.
+        return broadcast_scalar(window_shape(op.window), 0, x.dtype)
+    starts, shape, window = _enclosing_block(op, offsets)
+    return Slice(window)(_read_block(x, starts, shape))
+
+
+def render_dynamic_update(op: DynamicUpdate, x: Hlo, part: Hlo, *offsets: Hlo) -> Value:
+    if not part.size:
+        return x
+    starts, shape, window = _enclosing_block(op, offsets)
+    if _has_unit_steps(window):
+        return x.emit("dynamic_update_slice", _align_to_target(part, window)[0], *starts)
+    return x.emit("dynamic_update_slice", Update(window)(_read_block(x, starts, shape), part), *starts)
+
+
 def render_assemble(op: Assemble, *args: Hlo) -> Value:
     parts = [(window, x) for window, x in zip(op.windows, args, strict=True) if x.size]
     if parts and (axis := concatenation_axis(tuple(window for window, _ in parts), op.shape)) is not None:
@@ -182,9 +215,7 @@ def render_gather(op: Gather, x: Hlo, *signed_indices: Hlo) -> Value:
     slice_shape = (1,) * op.count + x.shape[op.count :]
     slice_sizes = ints_attribute(slice_shape)
     if math.prod(index_shape) == 1:
-        starts = _start_indices(indices, x.ndim)
-        part = x.emit("dynamic_slice", *starts, result_type=x.type_with_shape(slice_shape), slice_sizes=slice_sizes)
-        return reshape(part, result_type.shape)
+        return reshape(_read_block(x, _start_indices(indices, x.ndim), slice_shape), result_type.shape)
     index_ndim = len(index_shape)
     indexed_axes = format_list(range(op.count))
     dimension_numbers = (

@@ -38,6 +38,7 @@ from wengert.ops.convolution import Convolve, Windows
 from wengert.ops.correlation import Correlate
 from wengert.ops.cumulative import Cumulative, Prod
 from wengert.ops.decompositions import Cholesky, Solve
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
 from wengert.ops.effects import Effect
 from wengert.ops.elementwise import equal
 from wengert.ops.extrema import ArgExtremum, Extremum, Max, Min
@@ -57,6 +58,8 @@ _RULES: Mapping[type, Callable[..., Value]] = {
     Broadcast: data_movement.render_broadcast,
     Slice: data_movement.render_slice,
     Update: data_movement.render_update,
+    DynamicSlice: data_movement.render_dynamic_slice,
+    DynamicUpdate: data_movement.render_dynamic_update,
     Assemble: data_movement.render_assemble,
     Windows: data_movement.render_windows,
     Gather: data_movement.render_gather,

@@ -31,9 +31,9 @@ from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
-from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, row_at
 from wengert.ops.elementwise import less, reassign
-from wengert.ops.gathering import Gather, Scatter, gather
+from wengert.ops.gathering import Gather, Scatter
 from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import moveaxis
 from wengert.ops.slicing import Update
@@ -106,9 +106,9 @@ class Scan(LoopOp):
                 values, 2, self.num_carry, len(empty_stacks), self.num_xs
             )
             position = self.length - 1 - count if self.reverse else count
-            outputs = self.body.replay([*carry, *[gather(x, [position]) for x in xs], *consts])
+            outputs = self.body.replay([*carry, *[row_at(x.shape, position).read(x) for x in xs], *consts])
             carry, ys = split_list(outputs, self.num_carry)
-            stacks = [Scatter(1)(stack, y, position) for stack, y in zip(stacks, ys, strict=True)]
+            stacks = [row_at(stack.shape, position).write(stack, y) for stack, y in zip(stacks, ys, strict=True)]
             return [count + 1 < self.length, count + 1, *carry, *stacks]
 
         has_steps = less(ZERO, self.length)  # A symbolic length may turn out to be 0.

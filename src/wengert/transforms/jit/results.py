@@ -7,7 +7,6 @@ history that it goes through, as in PyTorch, so that no second pass can use it.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,8 +65,7 @@ class ViewLeaf(NamedTuple):
         with override_mode(lambda mode: mode._replace(recording=mode.recording and self.has_history)):
             for op, traced in self.ops:
                 if isinstance(op, Selection) and traced:
-                    op = copy.copy(op)
-                    op.indices = [outputs[traced[n]] if n in traced else x for n, x in enumerate(op.indices)]
+                    op = op.with_operands([outputs[traced[n]] if n in traced else x for n, x in enumerate(op.operands)])
                 base = frame.view(base, op, self.view_class)
         return base
 
@@ -270,7 +268,7 @@ def _describe_view(cell: Cell, base: InputLeaf | OutputLeaf, outputs: list[Value
     ops: list[tuple[ViewOp, dict[int, int]]] = []
     has_history, view_class = True, plain_class_of(cell)
     while isinstance(view_info := cell._tag, ViewInfo):
-        indices = view_info.op.indices if isinstance(view_info.op, Selection) else []
+        indices = view_info.op.operands if isinstance(view_info.op, Selection) else []
         traced = {n: index for n, index in enumerate(indices) if isinstance(index, Tracer)}
         ops.insert(0, (view_info.op, {n: output for output, n in enumerate(traced, len(outputs))}))
         outputs += traced.values()
