@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import eager, executable, toolchain
+from wengert.backends.cpu import eager, executable, tapes, toolchain
 from wengert.compiler import memory
 from wengert.core.sizes.substitution import evaluate_sizes
 
@@ -75,11 +75,13 @@ def assign_guarded_offsets(plan, usual=memory.assign_offsets):
     return offsets, end
 
 
-class GuardedExecutable(executable.CPUExecutable):
-    def __init__(self, program, command_table, factories, sizes, *others):
-        if len(factories) > len(program.plan.outputs):  # The last array is the workspace.
-            factories[-1] = partial(factories[-1], evaluate_sizes(holes[id(program.plan)], sizes))
-        super().__init__(program, command_table, factories, sizes, *others)
+def bind_sizes(program, sizes, usual=executable.CPUProgram.__call__):
+    """Return an executable whose workspace has a guard page after each temporary."""
+    bound = usual(program, sizes)
+    factories, workspace = bound._factories, len(program.plan.outputs)
+    if len(program._allocated_type_numbers) > workspace:
+        factories[workspace] = partial(factories[workspace], evaluate_sizes(holes[id(program.plan)], sizes))
+    return executable.CPUExecutable(program, bound._command_table, factories, bound._keep_alive)
 
 
 def make_runner(*args, usual=executable.make_runner):
@@ -106,7 +108,9 @@ def main(kind, vector_bytes, registers, first, programs):
     global side
     target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
     toolchain.host_target, memory.assign_offsets = lambda: target, assign_guarded_offsets
-    executable.CPUExecutable = GuardedExecutable
+    executable.CPUProgram.__call__ = bind_sizes
+    tapes.INITIAL_CAPACITY = 0  # Each tape then moves to a block of its own, which has guard pages.
+    tapes.array_factory = lambda type: partial(allocate_guarded, *type)
     for module in (executable, eager):
         module.array_factory, module.make_runner = lambda type: partial(allocate_guarded, *type), make_runner
     address = executable.CPUProgram._constant_argument

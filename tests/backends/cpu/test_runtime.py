@@ -18,7 +18,7 @@ from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
 from tests.support.processes import run_python
 from tests.support.random_programs import check_random_program
-from wengert.backends.cpu import executable, instructions, processors, render, runtime, toolchain
+from wengert.backends.cpu import calls, executable, instructions, processors, render, runtime, toolchain
 from wengert.backends.cpu.allocator import Allocator
 from wengert.backends.cpu.gemm_kernel import GemmEmitter
 
@@ -269,12 +269,12 @@ def test_the_allocator_reuses_blocks_and_keeps_to_its_capacity():
 
 
 def test_code_is_shared_between_functions_and_freed_with_them():
-    before = set(executable._kernel_cache)
+    before = set(calls._kernel_cache)
     functions = [wg.jit(lambda x: wg.atan(x) * 1.2345) for _ in range(2)]
     for f in functions:
         f(wg.ones(11))
-    (key,) = set(executable._kernel_cache) - before
-    code = weakref.ref(executable._kernel_cache[key])
+    (key,) = set(calls._kernel_cache) - before
+    code = weakref.ref(calls._kernel_cache[key])
     del functions, f
     gc.collect()
     assert code() is None

@@ -4,7 +4,9 @@
 - `rewrites` and `schedule` make the decisions that suit a CPU.
 - `render` turns a kernel into an LLVM function, with the help of `loops`, `loop_body` and `instructions`. `gemm` and
   `sorting` hold the kernels that are not loop nests. `builder` writes the LLVM text.
-- `runtime` and `threads` run the compiled kernels, on memory from `allocator`.
+- `calls` turns steps into calls of those kernels. `control_flow` renders each outermost loop or conditional as one
+  function, with the help of `frames`.
+- `runtime` and `threads` run the compiled kernels, on memory from `allocator` and `tapes`.
 
 Every kernel is a native function `i64 (ptr arguments, i64 task, i64 thread)`. `arguments` points to an array of 64-bit
 words, each a pointer or an integer. The work is split into *tasks*, which may run in parallel, and the function is

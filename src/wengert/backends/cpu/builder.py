@@ -16,8 +16,11 @@ CACHE_LINE_BYTES = 64
 
 
 def vector(element_type: str, vector_width: int) -> str:
-    """Return the LLVM type of a vector, such as `<8 x float>`."""
-    return f"<{vector_width} x {element_type}>"
+    """Return the LLVM type of a vector, such as `<8 x float>`.
+
+    A vector with one SIMD lane is a scalar, because LLVM's analyses of loops and addresses understand only scalars.
+    """
+    return element_type if vector_width == 1 else f"<{vector_width} x {element_type}>"
 
 
 class Register:
@@ -40,16 +43,16 @@ class Register:
     @property
     def vector_width(self) -> int:
         """The number of elements, or SIMD lanes, in a vector."""
-        return int(self.type[1:].split()[0])
+        return int(self.type[1:].split()[0]) if self.type[0] == "<" else 1
 
     @property
     def element_type(self) -> str:
-        return self.type[:-1].split()[-1]
+        return self.type[:-1].split()[-1] if self.type[0] == "<" else self.type
 
     @property
     def constant_value(self) -> int | None:
         """The value of an integer constant, or None for any other register."""
-        return int(self.name) if self.type == INT and not self.name.startswith("%") else None
+        return int(self.name) if self.type == INT and self.name[0] in "-0123456789" else None
 
     def apply(self, instruction: str, other: Operand, type: str | None = None) -> Register:
         """Emit a binary instruction. The result has this register's type, unless `type` is given."""
@@ -152,13 +155,20 @@ class Function:
         self.return_type = return_type
         self.parameters = [Register(self, type, f"%p{n}") for n, type in enumerate(parameter_types)]
         self.declarations: dict[str, str] = {}
+        self._parameter_texts = list(map(str, self.parameters))
         self._allocas: list[str] = []
         self._lines: list[str] = []
         self._ids = itertools.count()
 
     def __str__(self) -> str:
-        header = f"define {self.return_type} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        header = f"define {self.return_type} @{self.name}({', '.join(self._parameter_texts)}) #0 {{"
         return "\n".join([header, *self._allocas, *self._lines, "unreachable", "}"])
+
+    def add_parameter(self, type: str, attributes: str = "") -> Register:
+        parameter = Register(self, type, f"%p{len(self.parameters)}")
+        self.parameters.append(parameter)
+        self._parameter_texts.append(f"{type} {attributes} {parameter.name}")
+        return parameter
 
     def value(self, operand: Operand) -> Register:
         return operand if isinstance(operand, Register) else self.constant(INT, str(operand))
@@ -176,19 +186,19 @@ class Function:
         """Append an instruction that has no result."""
         self._lines.append(instruction)
 
-    def alloca(self, type: str) -> Register:
+    def alloca(self, type: str, alignment: int = CACHE_LINE_BYTES) -> Register:
         """Return a pointer to stack memory, which is allocated once on entry to the function."""
         address = Register(self, POINTER, f"%s{next(self._ids)}")
-        self._allocas.append(f"{address.name} = alloca {type}, align 64")
+        self._allocas.append(f"{address.name} = alloca {type}, align {alignment}")
         return address
 
-    def call(self, return_type: str, callee: str | Register, *args: Operand) -> Register:
+    def call(self, return_type: str, callee: str | Register, *args: Operand, attributes: str = "") -> Register:
         """Call a function by its name, which also declares it, or through a pointer."""
         values = [self.value(arg) for arg in args]
         if isinstance(callee, str):
             self.declarations[callee] = f"declare {return_type} @{callee}({', '.join(x.type for x in values)})"
         target = f"@{callee}" if isinstance(callee, str) else callee.name
-        instruction = f"call {return_type} {target}({', '.join(map(str, values))})"
+        instruction = f"call {return_type} {target}({', '.join(map(str, values))}) {attributes}"
         if return_type == "void":
             self.emit_void(instruction)
             return self.constant("void", "")
@@ -201,6 +211,12 @@ class Function:
     def minimum(self, a: Operand, b: Operand) -> Register:
         return self.select(self.value(a) < b, a, b)
 
+    def maximum(self, a: Operand, b: Operand) -> Register:
+        return self.select(self.value(a) > b, a, b)
+
+    def copy(self, destination: Register, source: Register, nbytes: int) -> None:
+        self.call("void", "llvm.memcpy.p0.p0.i64", destination, source, nbytes, self.constant("i1", "false"))
+
     def prefetch(self, address: Register, cache_level: int = 1) -> None:
         for_reading, locality, data_cache = (self.constant("i32", str(n)) for n in (0, 4 - cache_level, 1))
         self.call("void", "llvm.prefetch.p0", address, for_reading, locality, data_cache)
@@ -212,25 +228,35 @@ class Function:
 
     def integer_vector(self, element_type: str, values: Iterable[int]) -> Register:
         """Return a constant vector of `values`."""
-        elements = [f"{element_type} {value}" for value in values]
-        return self.constant(vector(element_type, len(elements)), f"<{', '.join(elements)}>")
+        numbers = list(map(str, values))
+        elements = ", ".join(f"{element_type} {number}" for number in numbers)
+        return self.constant(vector(element_type, len(numbers)), numbers[0] if len(numbers) == 1 else f"<{elements}>")
 
     def shuffle(self, a: Register, b: Register | None, indices: Sequence[int]) -> Register:
         """Return the SIMD lanes at `indices` in the concatenation of `a` and `b`."""
+        if len(indices) == 1:
+            return self.extract_lane(b if b and indices[0] >= a.vector_width else a, indices[0] % a.vector_width)
+        if a.vector_width == 1:
+            a, b = self._as_vector(a), b and self._as_vector(b)
         second = b or self.constant(a.type, "poison")
         mask = self.integer_vector("i32", indices)
         return self.emit(vector(a.element_type, len(indices)), f"shufflevector {a}, {second}, {mask}")
 
+    def _as_vector(self, scalar: Register) -> Register:
+        type = f"<1 x {scalar.type}>"
+        return self.emit(type, f"insertelement {type} poison, {scalar}, i32 0")
+
     def splat(self, scalar: Register, vector_width: int) -> Register:
         """Return a vector that has `scalar` in every SIMD lane."""
-        one_lane = self.insert_lane(self.constant(vector(scalar.type, 1), "poison"), 0, scalar)
-        return self.shuffle(one_lane, None, [0] * vector_width)
+        if vector_width > 1 and not scalar.name.startswith("%"):
+            return self.constant(vector(scalar.type, vector_width), f"splat ({scalar})")
+        return self.shuffle(scalar, None, [0] * vector_width)
 
-    def extract_lane(self, x: Register, index: int) -> Register:
-        return self.emit(x.element_type, f"extractelement {x}, i32 {index}")
+    def extract_lane(self, x: Register, index: Operand) -> Register:
+        return x if x.vector_width == 1 else self.emit(x.element_type, f"extractelement {x}, {self.value(index)}")
 
-    def insert_lane(self, x: Register, index: int, value: Register) -> Register:
-        return self.emit(x.type, f"insertelement {x}, {value}, i32 {index}")
+    def insert_lane(self, x: Register, index: Operand, value: Register) -> Register:
+        return value if x.vector_width == 1 else self.emit(x.type, f"insertelement {x}, {value}, {self.value(index)}")
 
     # Control flow
 
@@ -265,6 +291,15 @@ class Function:
         self._jump(after, false_block)
         if_false()
         self._jump(after, after)
+
+    def switch(self, index: Register, cases: Sequence[Callable[[], None]]) -> None:
+        """Emit a block for each of `cases`, of which `index` chooses one. The last also takes any other index."""
+        *labels, after = [self._new_label() for _ in range(len(cases) + 1)]
+        targets = " ".join(f"{index.type} {n}, label %{label}" for n, label in enumerate(labels[:-1]))
+        self._lines += [f"switch {index}, label %{labels[-1]} [{targets}]", f"{labels[0]}:"]
+        for emit_case, next_block in zip(cases, [*labels[1:], after], strict=True):
+            emit_case()
+            self._jump(after, next_block)
 
     def if_else(
         self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]

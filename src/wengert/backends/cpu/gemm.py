@@ -73,7 +73,7 @@ class Product(NamedTuple):
         return cls(dtype, step.shape, step.depth, a, b, tuple(row_axes), tuple(depth_axes), step.accumulates)
 
 
-LATE_ARGUMENT_COUNT = 3 + len(GemmArguments._fields)  # The offset tables and the integers.
+PLANNED_WORD_COUNT = 5 + len(GemmArguments._fields)  # The `function`, `tasks` and `late_arguments` of a `GemmCall`.
 
 
 def scratch_bytes() -> int:

@@ -61,15 +61,15 @@ def memory_type(dtype: DType) -> str:
 
 def _intrinsic_suffix(x: Register) -> str:
     """Return the vector type of `x` as the name of an intrinsic spells it, such as `v8f32`."""
-    return f"v{x.vector_width}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
+    prefix = f"v{x.vector_width}" if x.vector_width > 1 else ""
+    return prefix + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
 
 
 def constant(f: Function, number: Scalar, dtype: DType, vector_width: int) -> Register:
     """Return a vector that has `number` in every SIMD lane."""
     # LLVM spells a float of either size as the hexadecimal bits of a double.
     text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number.real))
-    element_type = register_type(dtype)
-    return f.constant(vector(element_type, vector_width), f"splat ({element_type} {text})")
+    return f.splat(f.constant(register_type(dtype), text), vector_width)
 
 
 def operate(f: Function, opcode: str, dtype: DType, args: Sequence[Register]) -> Register:
@@ -139,9 +139,9 @@ def library_call(f: Function, name: str, args: Sequence[Register]) -> Register:
         symbol = _WINDOWS_NAMES.get(symbol, symbol)
     result = StackSlot(f, x)
     with f.loop(0, x.vector_width) as lane:
-        scalars = [f.emit(x.element_type, f"extractelement {arg}, {lane}") for arg in args]
-        scalar_result = f.call(x.element_type, symbol, *scalars)
-        result.set(f.emit(x.type, f"insertelement {result.get()}, {scalar_result}, {lane}"))
+        scalars = [f.extract_lane(arg, lane) for arg in args]
+        scalar_result = f.call(x.element_type, symbol, *scalars, attributes="memory(none) willreturn")
+        result.set(f.insert_lane(result.get(), lane, scalar_result))
     return result.get()
 
 
@@ -154,10 +154,10 @@ def complex_call(f: Function, name: str, part: int, args: Sequence[Register]) ->
     """
     result = StackSlot(f, args[0])
     with f.loop(0, args[0].vector_width) as lane:
-        scalars = [f.emit("double", f"extractelement {arg}, {lane}") for arg in args]
+        scalars = [f.extract_lane(arg, lane) for arg in args]
         complex_result = _call_with_complex_abi(f, name, scalars)
         scalar_result = f.emit("double", f"extractvalue {complex_result}, {part}")
-        result.set(f.emit(result.type, f"insertelement {result.get()}, {scalar_result}, {lane}"))
+        result.set(f.insert_lane(result.get(), lane, scalar_result))
     return result.get()
 
 

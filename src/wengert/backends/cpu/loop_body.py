@@ -1,6 +1,6 @@
 """Emits the body of a loop nest: its expressions, loads and stores, vectorized along the innermost loop.
 
-Every value is an LLVM vector. A value that is *uniform*, which means equal in all SIMD lanes, is computed with a single
+Every value is a vector. A value that is *uniform*, which means equal in all SIMD lanes, is computed with a single
 lane and broadcast where it is needed. The `dynamic_offset` of a gather or scatter is a vector of element counts, which
 are computed at run time and added to the positions.
 """
@@ -90,11 +90,7 @@ class LoopBodyEmitter:
 
     def broadcast(self, x: Register, vector_width: int) -> Register:
         """Return `x` with `vector_width` SIMD lanes. `x` has either that many lanes or a single lane."""
-        if x.vector_width == vector_width:
-            return x
-        if x.name.startswith("splat"):  # A constant only needs another type.
-            return self.f.constant(vector(x.element_type, vector_width), x.name)
-        return self.f.shuffle(x, None, [0] * vector_width)
+        return x if x.vector_width == vector_width else self.f.splat(x, vector_width)
 
     def evaluate(self, nodes: Sequence[Expr], vector_width: int, values: dict[Expr, Register]) -> dict[Expr, Register]:
         """Emit the `nodes` that are not yet in `values`, add their registers to `values`, and return that dict."""
@@ -115,8 +111,7 @@ class LoopBodyEmitter:
             # Registers that are defined in a branch are not valid outside it, so they go into a copy of `values`.
             return self.evaluate(walk([root], _unconditional_operands), 1, dict(values))[root]
 
-        is_true = self.f.extract_lane(values[condition], 0)
-        return self.f.if_else(is_true, lambda: emit_side(if_true), lambda: emit_side(if_false))
+        return self.f.if_else(values[condition], lambda: emit_side(if_true), lambda: emit_side(if_false))
 
     def _emit_node(self, node: Expr, vector_width: int, args: list[Register]) -> Register:
         f, dtype = self.f, node.dtype
@@ -171,7 +166,7 @@ class LoopBodyEmitter:
             offset = self._loop_offset(access)
             start = self.base_address(access)
         if dynamic_offset is not None and dynamic_offset.vector_width == 1:
-            offset = offset + self.f.extract_lane(dynamic_offset, 0)
+            offset = offset + dynamic_offset
         return start + offset * access.buffer.dtype.itemsize
 
     def _lane_address(self, first_address: Register, access: Access, lane: int) -> Register:

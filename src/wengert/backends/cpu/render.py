@@ -1,4 +1,4 @@
-"""Renders a kernel of the kernel IR, or a while loop of small kernels, as one LLVM function."""
+"""Renders a kernel of the kernel IR as an LLVM function, or into the function of a loop or a conditional."""
 
 from __future__ import annotations
 
@@ -11,21 +11,15 @@ from wengert.backends.cpu.builder import (
     POINTER,
     Function,
     Register,
-    StackSlot,
     kernel_function,
-    vector,
 )
-from wengert.backends.cpu.instructions import memory_type
 from wengert.backends.cpu.loop_body import BaseAddress, SizeOperands, StreamedWrites
 from wengert.backends.cpu.loops import Bounds, LoopNestEmitter
 from wengert.backends.cpu.toolchain import Target
-from wengert.compiler.kernels import Access, Buffer, Kernel, LoopNest, WhileLoop, access_of, buffers_of
+from wengert.compiler.kernels import Access, Buffer, Kernel, LoopNest, access_of
 from wengert.core.ir.scalar import Expr
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, estimate
-
-_MAX_KERNELS_PER_FUSED_LOOP = 64
-_MAX_REGISTER_BUFFER_SIZE = 8  # A fused loop keeps buffers of up to this many elements in registers.
 
 Pointer = tuple[Buffer, int]  # A buffer, and an offset into it in elements.
 
@@ -170,63 +164,11 @@ def _is_copy(kernel: Kernel) -> bool:
     return source is not None and source.strides == store.access.strides
 
 
-def can_fuse_loop(loop: WhileLoop, target: Target) -> bool:
-    """Return whether the loop's body is a few single-task kernels, for which a call each would cost too much."""
-    return len(loop.body) <= _MAX_KERNELS_PER_FUSED_LOOP and all(
-        isinstance(step, Kernel) and schedule.split_into_tasks(step, target) is None for step in loop.body
-    )
-
-
-def loop_buffers(loop: WhileLoop) -> list[Buffer]:
-    return list(dict.fromkeys(buffers_of(loop)))
-
-
-def loop_sizes(loop: WhileLoop) -> list[int]:
-    """Return the symbolic sizes that a fused loop needs, each once."""
-    sizes = [size for step in loop.body if isinstance(step, Kernel) for size in schedule.kernel_sizes(step)]
-    offsets = [access.offset for access in (*loop.reads(), *loop.writes()) if type(access.offset) is Size]
-    return list(dict.fromkeys(sizes + offsets))
-
-
-def render_fused_loop(loop: WhileLoop, name: str, target: Target) -> Function:
-    """Return a function that runs the loop with all of its kernels inlined.
-
-    Its arguments are the `loop_buffers`, a maximum number of iterations, and the `loop_sizes`. The caller tests the
-    loop's condition before each call, and can handle Ctrl-C between calls.
-    """
-    f = kernel_function(name)
-    arguments = f.parameters[0]
-    buffers = loop_buffers(loop)
-    addresses = {buffer: arguments.load_word(n, POINTER) for n, buffer in enumerate(buffers)}
-    sizes = {size: arguments.load_word(n) for n, size in enumerate(loop_sizes(loop), len(buffers) + 1)}
-
-    # Small buffers are copied to the stack, from where LLVM promotes them to registers.
-    small_buffer_types = {
-        buffer: vector(memory_type(buffer.dtype), buffer.size)
-        for buffer in buffers
-        if not isinstance(buffer.size, Size) and 0 < buffer.size <= _MAX_REGISTER_BUFFER_SIZE
-    }
-    working_addresses = addresses | {buffer: f.alloca(type) for buffer, type in small_buffer_types.items()}
-    for buffer, type in small_buffer_types.items():
-        working_addresses[buffer].store(addresses[buffer].load(type))
-
-    def base_address(access: Access) -> Register:
-        return _element_address(working_addresses[access.buffer], access, sizes)
-
-    iterations_left = StackSlot(f, arguments.load_word(len(buffers)))
-    condition_address = working_addresses[loop.carry[0]]
-    with f.forever() as break_loop:
-        for kernel in loop.body:
-            assert isinstance(kernel, Kernel)
-            _emit_kernel(f, kernel, target, base_address, sizes)
-        iterations_left.set(iterations_left.get() - 1)
-        with f.when(iterations_left.get().equals(0) | condition_address.load("i8").equals(0)):
-            break_loop()
-    for buffer in loop.carry:
-        if buffer in small_buffer_types:
-            addresses[buffer].store(working_addresses[buffer].load(small_buffer_types[buffer]))
-    f.ret(0)
-    return f
+def emit_inline_kernel(
+    f: Function, kernel: Kernel, target: Target, base_address: BaseAddress, sizes: SizeOperands
+) -> None:
+    """Emit the whole kernel into `f`, as a single task."""
+    _emit_kernel(f, kernel, target, base_address, sizes)
 
 
 def _element_address(buffer_address: Register, access: Access, sizes: SizeOperands) -> Register:

@@ -1,21 +1,15 @@
 """Runs compiled programs: a native CPython built-in executes a whole table of commands without returning to Python.
 
-`launch(command_table, factories, on_failure, inputs)` allocates one more array with each of the `factories`, runs the
-commands, and returns the list of results. It returns None if the inputs do not have the types that the table lists. If
-a command fails, it calls `on_failure(command_number, arrays)`, which raises the error.
+`launch(command_table, factories, inputs)` allocates one more array with each of the `factories`, runs the commands, and
+returns the list of results. It returns None if the inputs do not have the types that the table lists. A command fails
+by calling a Python function that raises.
 
 The table is an array of 64-bit words, in three parts:
 
 1. A `_TableHeader`.
-2. The commands. Each has its number (from 1), its function, its number of tasks, its number of arguments, and then an
-   `Argument` of two words for each argument.
+2. The commands. Each has its function, its number of tasks, its number of arguments, and then an `Argument` of two
+   words for each argument.
 3. The types of the inputs. Each has the NumPy flags that the input needs, its dtype object, its rank and its shape.
-
-A command with no tasks is a jump, and has the target in place of a function. A loop consists of two jumps:
-
-- The jump to its exit has one argument, which points to the loop's condition. It is taken if the condition is false.
-- The jump back to its start has two arguments and is always taken. The first is the work of one iteration, which
-  decides when to check for Ctrl-C. The second only tells the two kinds of jump apart.
 """
 
 from __future__ import annotations
@@ -35,8 +29,7 @@ from wengert.core.sizes.numbers import Size
 from wengert.core.sizes.polynomials import FactorValues
 from wengert.core.values import ArrayType
 
-_EXCEPTION_SET = -1  # The status of a run that ends with a Python exception. Any other failure is a command's number.
-_WORK_BETWEEN_SIGNAL_CHECKS = 1 << 26  # After this many elements, a loop lets Python handle signals such as Ctrl-C.
+EXCEPTION_SET = -1  # The status of a kernel that ends with a Python exception.
 
 # Constants of CPython's and NumPy's C APIs.
 _METH_FASTCALL = 0x80
@@ -52,7 +45,7 @@ _ARRAY_DTYPE = _ARRAY_DATA + 40
 _ARRAY_FLAGS = _ARRAY_DATA + 48
 
 # Byte offsets in a command of the table, and in the type of an input.
-_COMMAND_FUNCTION, _COMMAND_TASKS, _COMMAND_ARGUMENT_COUNT, _COMMAND_ARGUMENTS = 8, 16, 24, 32
+_COMMAND_FUNCTION, _COMMAND_TASKS, _COMMAND_ARGUMENT_COUNT, _COMMAND_ARGUMENTS = 0, 8, 16, 24
 _ARGUMENT_BYTES = 16
 _INPUT_DTYPE, _INPUT_NDIM, _INPUT_SHAPE = 8, 16, 24
 
@@ -61,7 +54,6 @@ _INPUT_DTYPE, _INPUT_NDIM, _INPUT_SHAPE = 8, 16, 24
 Argument = tuple[int, int]
 Runner = Callable[[Sequence[object]], list[np.ndarray] | None]  # Returns None for inputs of the wrong types.
 ArrayFactory = Callable[[], np.ndarray]
-FailureCallback = Callable[[int, list[np.ndarray]], None]
 
 
 def immediate(value: int) -> Argument:
@@ -70,10 +62,7 @@ def immediate(value: int) -> Argument:
 
 
 class Command(NamedTuple):
-    """A command of the table: a call of the kernel at the address `function` for each of its `tasks`.
-
-    If `tasks` is 0, the command is a jump, and `function` is the index of the command that it jumps to.
-    """
+    """A command of the table: a call of the kernel at the address `function` for each of its `tasks`."""
 
     function: int
     tasks: int
@@ -120,8 +109,8 @@ class CommandTable:
             input_count=-1 if input_types is None else len(input_types),
         )
         words = list(header)
-        for number, (function, tasks, arguments) in enumerate(commands, 1):
-            words += [number, function if tasks else offsets[function], tasks, len(arguments)]
+        for function, tasks, arguments in commands:
+            words += [function, tasks, len(arguments)]
             words += [word for argument in arguments for word in argument]
         for position, (shape, dtype) in enumerate(input_types or ()):
             words += [_NPY_C_CONTIGUOUS if position in used_inputs else 0, id(dtype), len(shape), *shape]
@@ -149,11 +138,9 @@ class CommandTable:
         words[end - 2 * len(integers) + 1 : end : 2] = integers
 
 
-def make_runner(
-    command_table: np.ndarray, factories: Sequence[ArrayFactory], on_failure: FailureCallback | None = None
-) -> Runner:
+def make_runner(command_table: np.ndarray, factories: Sequence[ArrayFactory]) -> Runner:
     """Return a function from the inputs to the results, whose call runs no Python bytecode of its own."""
-    return partial(runtime().launch, command_table, factories, on_failure)
+    return partial(runtime().launch, command_table, factories)
 
 
 def _as_contiguous_array(x: object) -> np.ndarray | None:
@@ -171,13 +158,12 @@ def _alloca_words(f: Function, count: Register) -> Register:
 def _run_commands_function() -> Function:
     """Return `run_commands(words, addresses)`, which interprets a table, given the address of each array's data.
 
-    The function returns 0 on success, `_EXCEPTION_SET`, or the number of the command that failed.
+    The function returns 0 on success, and otherwise `EXCEPTION_SET`.
     """
     f = Function("run_commands", INT, [POINTER, POINTER])
     words, addresses = f.parameters
     arguments = _alloca_words(f, _header_field(words, "max_arguments") + 1)
     cursor = StackSlot(f, _FIRST_COMMAND)
-    work_until_signal_check = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
     with f.forever():
         with f.when(cursor.get().equals(_header_field(words, "end_of_commands"))):
             f.ret(0)
@@ -190,30 +176,31 @@ def _run_commands_function() -> Function:
             destination = arguments + n * 8
             array_address = (addresses + argument.load_word(0) * 8).load()
             destination.store(array_address + argument.load_word(1))
-        next_command = cursor.get() + _COMMAND_ARGUMENTS + argument_count * _ARGUMENT_BYTES
-        cursor.set(f.select(tasks.equals(0), (command + _COMMAND_FUNCTION).load(), next_command))
+        cursor.set(cursor.get() + _COMMAND_ARGUMENTS + argument_count * _ARGUMENT_BYTES)
+        status = f.call(INT, "run_tasks", _header_field(words, "pool_address", POINTER), function, arguments, tasks)
+        with f.when(status.not_equals(0)):
+            f.ret(status)
+    return f
 
-        is_exit_jump = tasks.equals(0) & argument_count.equals(1)
-        with f.when(is_exit_jump), f.when(arguments.load(POINTER).load("i8").not_equals(0)):
-            cursor.set(next_command)  # The loop's condition is true, so the jump is not taken.
 
-        is_backward_jump = tasks.equals(0) & argument_count.equals(2)
-        with f.when(is_backward_jump):
-            work_until_signal_check.set(work_until_signal_check.get() - arguments.load())
-            with f.when(work_until_signal_check.get() < 0):
-                work_until_signal_check.set(_WORK_BETWEEN_SIGNAL_CHECKS)
-                gil_state = f.call("i32", "PyGILState_Ensure")
-                signal_status = f.call("i32", "PyErr_CheckSignals")
-                f.call("void", "PyGILState_Release", gil_state)
-                with f.when(signal_status.not_equals(0)):
-                    f.ret(_EXCEPTION_SET)
+def _run_tasks_function() -> Function:
+    """Return `run_tasks(pool, function, arguments, tasks)`, which runs a kernel and returns its status."""
+    f = Function("run_tasks", INT, [POINTER, POINTER, POINTER, INT])
+    _, function, arguments, tasks = f.parameters
+    with f.when(tasks.equals(1)):  # Only a kernel with a single task can fail.
+        f.ret(f.call(INT, function, arguments, 0, 0))
+    f.call("void", "parallel", *f.parameters)
+    f.ret(0)
+    return f
 
-        with f.when(tasks > 1):
-            f.call("void", "parallel", _header_field(words, "pool_address", POINTER), function, arguments, tasks)
-        with f.when(tasks.equals(1)):  # Only a command with a single task can fail.
-            status = f.call(INT, function, arguments, 0, 0)
-            with f.when(status.not_equals(0)):
-                f.ret(f.select(status.equals(_EXCEPTION_SET), status, command.load()))
+
+def _check_signals_function() -> Function:
+    """Return `check_signals()`, which runs Python's handlers for signals such as Ctrl-C, and returns a status."""
+    f = Function("check_signals", INT, [])
+    gil_state = f.call("i32", "PyGILState_Ensure")
+    status = f.call("i32", "PyErr_CheckSignals")
+    f.call("void", "PyGILState_Release", gil_state)
+    f.ret(status.convert("sext", INT))
     return f
 
 
@@ -232,7 +219,7 @@ class _LaunchEmitter:
         self.null = f.constant(POINTER, "null")
         self.ndarray_type = f.call(POINTER, "PyTuple_GetItem", self.bound_objects, 0)
         self.as_contiguous_array = f.call(POINTER, "PyTuple_GetItem", self.bound_objects, 1)
-        command_table, factories, on_failure, inputs = (args.load_word(n, POINTER) for n in range(4))
+        command_table, factories, inputs = (args.load_word(n, POINTER) for n in range(3))
         self.words = (command_table + _ARRAY_DATA).load(POINTER)
         input_count = f.call(INT, "PySequence_Size", inputs)
         array_count = input_count + f.call(INT, "PySequence_Size", factories)
@@ -247,9 +234,7 @@ class _LaunchEmitter:
         with f.when(status.equals(0)):
             end_of_results = input_count + _header_field(self.words, "result_count")
             self._return(f.call(POINTER, "PyList_GetSlice", self.arrays, input_count, end_of_results))
-        with f.when(status.equals(_EXCEPTION_SET)):
-            self._return(self.null)
-        self._report_failure(on_failure, status)
+        self._return(self.null)
 
     def _return(self, result: Register) -> None:
         self.f.call("void", "Py_DecRef", self.arrays)
@@ -335,32 +320,26 @@ class _LaunchEmitter:
 
         return f.if_else(_header_field(self.words, "releases_gil").equals(0), run, run_without_gil)
 
-    def _report_failure(self, on_failure: Register, command_number: Register) -> None:
-        f = self.f
-        python_number = f.call(POINTER, "PyLong_FromLongLong", command_number)
-        args = f.alloca("[2 x ptr]")
-        self._propagate_error_if_null(python_number)
-        args.store(python_number)
-        (args + 8).store(self.arrays)
-        result = f.call(POINTER, "PyObject_Vectorcall", on_failure, args, 2, self.null)
-        f.call("void", "Py_DecRef", python_number)
-        self._return(result)
-
 
 def _check_bounds_kernel() -> Function:
-    """Return `check_bounds`, a kernel that fails unless `low <= *least` and `*greatest <= high`."""
+    """Return `check_bounds`, a kernel that calls Python with both values unless they lie from `low` to `high`.
+
+    Its arguments are two words for `call_python`, and then `least`, `greatest`, `low` and `high`.
+    """
     f = kernel_function("check_bounds")
     arguments = f.parameters[0]
-    least, greatest = (arguments.load_word(n, POINTER).load() for n in (0, 1))
-    low, high = (arguments.load_word(n) for n in (2, 3))
-    f.ret(((least < low) | (greatest > high)).convert("zext", INT))
+    least, greatest = (arguments.load_word(n, POINTER).load() for n in (2, 3))
+    low, high = (arguments.load_word(n) for n in (4, 5))
+    with f.when((least < low) | (greatest > high)):
+        (arguments + 16).store(least)
+        (arguments + 24).store(greatest)
+        f.ret(f.call(INT, "call_python", *f.parameters))
+    f.ret(0)
     return f
 
 
 def _call_python_kernel() -> Function:
-    """Return `call_python`, a kernel that calls a Python object with the address of its second argument.
-
-    The object is the last argument, and the first argument gives its position.
+    """Return `call_python`, a kernel that calls its first argument, a Python object, with the address of its second.
 
     A ctypes callback would swallow a Ctrl-C that arrives on entry, and the program would go on without the call.
     """
@@ -368,18 +347,18 @@ def _call_python_kernel() -> Function:
     arguments = f.parameters[0]
     gil_state = f.call("i32", "PyGILState_Ensure")
     address = f.call(POINTER, "PyLong_FromVoidPtr", arguments + 8)
-    result = f.call(POINTER, "PyObject_CallOneArg", (arguments + arguments.load() * 8).load(POINTER), address)
+    result = f.call(POINTER, "PyObject_CallOneArg", arguments.load(POINTER), address)
     f.call("void", "Py_DecRef", address)
     f.call("void", "Py_DecRef", result)
     f.call("void", "PyGILState_Release", gil_state)
     has_raised = result.equals(f.constant(POINTER, "null"))
-    f.ret(has_raised.convert("sext", INT))  # Sign extension turns true into -1, which is `_EXCEPTION_SET`.
+    f.ret(has_raised.convert("sext", INT))  # Sign extension turns true into -1, which is `EXCEPTION_SET`.
     return f
 
 
 def native_functions(target: Target) -> list[Function]:
-    own = [_LaunchEmitter().f, _run_commands_function(), _check_bounds_kernel(), _call_python_kernel()]
-    return own + threads.native_functions(target)
+    own = [_LaunchEmitter().f, _run_commands_function(), _run_tasks_function(), _check_signals_function()]
+    return [*own, _check_bounds_kernel(), _call_python_kernel(), *threads.native_functions(target)]
 
 
 class _PyMethodDef(ctypes.Structure):
@@ -406,6 +385,9 @@ class Runtime:
         api_names = {name for function in functions for name in function.declarations if name.startswith("Py")}
         symbols = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in api_names}
         self.library = toolchain.load(functions, symbols)
+
+        # The functions that the code of loops and conditionals calls by name.
+        self.exports = {name: self.library[name] for name in ("run_tasks", "check_signals", "call_python")}
 
         self._method_def = _PyMethodDef(b"launch", self.library["launch"], _METH_FASTCALL, None)
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

@@ -108,25 +108,32 @@ class ObjectCompiler:
             target.cpu, target.features, opt=2, reloc="pic", codemodel=code_model, jit=True
         )
 
-    def object_code(self, functions: Sequence[Function]) -> bytes:
+    def object_code(self, functions: Sequence[Function], optimize: bool = False) -> bytes:
         """Return an object file that defines `functions`, from the disk cache if possible."""
         bits = 8 * self.target.vector_bytes
-        text = module_text(functions, f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
-        key = hashlib.sha256(f"{llvmlite.__version__} {self.target} {_SOURCE_HASH} {text}".encode()).hexdigest()
+        # Without "no-builtins", LLVM would rewrite calls of the math library, which may change how they round.
+        attributes = f'"no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        text = module_text(functions, attributes)
+        options = f"{llvmlite.__version__} {self.target} {_SOURCE_HASH} {optimize}"
+        key = hashlib.sha256(f"{options} {text}".encode()).hexdigest()
         code = disk_cache.read(key)
         if code is None:
-            code = self._compile(text)
+            code = self._compile(text, optimize)
             disk_cache.write(key, code)
         return code
 
-    def _compile(self, text: str) -> bytes:
+    def _compile(self, text: str, optimize: bool) -> bytes:
         with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple = self.target.triple
             module.data_layout = str(self.target_machine.target_data)
-            # The text is already vectorized, so the only pass needed is SROA, which promotes stack slots to registers.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.run(module, llvm.create_pass_builder(self.target_machine, llvm.create_pipeline_tuning_options(0)))
+            options = llvm.create_pipeline_tuning_options(2 if optimize else 0)
+            pass_builder = llvm.create_pass_builder(self.target_machine, options)
+            if optimize:
+                passes = pass_builder.getModulePassManager()
+            else:  # A kernel is already vectorized, and needs only SROA, which promotes stack slots to registers.
+                passes = llvm.create_new_module_pass_manager()
+                passes.add_sroa_pass()
+            passes.run(module, pass_builder)
             code: bytes = self.target_machine.emit_object(module)
             return code
 
@@ -144,14 +151,17 @@ def _linker(has_jitlink: bool, generation: int) -> object:
     return llvm.create_lljit_compiler(use_jit_link=has_jitlink, suppress_errors=True)
 
 
-def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None) -> Library:
-    """Compile and link `functions`. Their callees are looked up in `symbols`, and then in the running process."""
+def load(functions: Sequence[Function], symbols: Mapping[str, int] | None = None, optimize: bool = False) -> Library:
+    """Compile and link `functions`. Their callees are looked up in `symbols`, and then in the running process.
+
+    With `optimize`, LLVM's whole optimizer runs, which takes longer and pays only for loops of scalar code.
+    """
     # Ctrl-C is deferred because llvmlite frees an object twice if it is interrupted while closing that object.
     with interrupts.deferred(), lock:
         while _collected_libraries:
             unload = _unloaders.pop(_collected_libraries.pop())
             unload()
-        code = _compiler_for(host_target()).object_code(functions)
+        code = _compiler_for(host_target()).object_code(functions, optimize)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (symbols or {}).items():
             builder.import_symbol(name, address)

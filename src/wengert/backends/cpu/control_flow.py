@@ -1,0 +1,271 @@
+"""Renders an outermost loop or conditional, with everything inside it, as one LLVM function.
+
+Nested loops, conditionals, bounds checks, tapes and small kernels are inline, so that LLVM can keep scalars in
+registers and optimize across steps. Large kernels, matrix products, sorts and Python functions are called.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from wengert.backends.cpu import gemm, render, schedule, tapes
+from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot
+from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, words_at
+from wengert.backends.cpu.frames import Frame
+from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument
+from wengert.compiler.kernels import (
+    Access,
+    BindSize,
+    BoundsCheckStep,
+    Buffer,
+    Conditional,
+    HostCall,
+    Kernel,
+    MatmulStep,
+    SortStep,
+    Step,
+    TapeStep,
+    WhileLoop,
+    bodies_of,
+    own_buffers,
+    tape_buffers,
+    walk_steps,
+)
+from wengert.core.sizes.numbers import Size, from_symbol, provably_at_most
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.substitution import symbols_of
+
+# Work is an estimated number of instructions, as in `schedule`.
+_MAX_INLINE_WORK = 4096  # For a kernel with more work, the time of a call does not matter.
+_MAX_INLINE_ARRAY_KERNELS = 96  # A function with more would take too long to compile, so it calls them.
+_CALL_WORK = 100
+_WORK_BETWEEN_SIGNAL_CHECKS = 1 << 27  # After this much work, a loop lets Python handle signals such as Ctrl-C.
+
+
+def group_steps(steps: Sequence[Step]) -> list[list[Step]]:
+    """Divide the steps at the top level of a plan into the groups that become one command each.
+
+    A group is a single step, unless later steps need what only registers hold: a bound size or a record's address.
+    """
+    groups = []
+    start = 0
+    while start < len(steps):
+        end = len(steps) if isinstance(steps[start], BindSize | TapeStep) else start + 1
+        groups.append(list(steps[start:end]))
+        start = end
+    return groups
+
+
+def is_control_flow(group: Sequence[Step]) -> bool:
+    return isinstance(group[0], WhileLoop | Conditional | BindSize | TapeStep)
+
+
+def inline_kernels(group: Sequence[Step]) -> set[Kernel]:
+    """Return the kernels that the function for `group` contains. It calls the others."""
+    steps = list(walk_steps(group))
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    symbols = {step.symbol for step in steps if isinstance(step, BindSize)}
+    bounded = {x for x in kernels if not symbols.isdisjoint(symbols_of([nest.shape for nest in x.nests]))}
+    small = {x for x in kernels if provably_at_most(_work(x), _MAX_INLINE_WORK)}
+    scalar = {x for x in small if all(nest.size == 1 for nest in x.nests)}
+    return bounded | (small if len(small - scalar) <= _MAX_INLINE_ARRAY_KERNELS else scalar)
+
+
+def _work(step: Step) -> int:
+    """Estimate the work of a step, without the steps inside it."""
+    match step:
+        case Kernel():
+            return sum(nest.size * schedule.element_cost(nest) for nest in step.nests)
+        case MatmulStep():
+            return _CALL_WORK + math.prod(step.shape) * step.depth
+        case SortStep():
+            return _CALL_WORK * (1 + step.rows * step.length)
+        case HostCall():
+            return _CALL_WORK  # Python handles signals by itself.
+    return 1
+
+
+class Surroundings(NamedTuple):
+    """What the function for a group of steps needs to know about the rest of the program.
+
+    Attributes:
+        locate: Returns where a buffer lies, unless it lies on a tape.
+        inline: The kernels that are not called.
+        may_alias: The inputs and outputs that may be the same array.
+        tape_table: Where the call's `TapeTable` lies.
+    """
+
+    planner: CallPlanner
+    locate: Callable[[Buffer], Argument]
+    inline: Collection[Kernel]
+    may_alias: Collection[Buffer]
+    tape_allocator: tapes.TapeAllocator
+    tape_table: Argument
+    is_profiled: bool
+
+
+def render_group(
+    group: Sequence[Step], name: str, shared: Collection[Buffer], surroundings: Surroundings
+) -> tuple[list[Function], list[Argument]]:
+    """Return the functions for `group`, of which the kernel `name` runs the group, and the arguments of that kernel.
+
+    Args:
+        shared: The buffers that the group does not have to itself: inputs, outputs, constants and those of other steps.
+    """
+    frame = Frame(name, surroundings.planner, surroundings.locate)
+    _ControlFlowEmitter(frame, group, shared, surroundings).emit()
+    return [frame.f, frame.entry_point()], frame.arguments
+
+
+class _ControlFlowEmitter:
+    """Emits a group of steps into a frame.
+
+    Attributes:
+        cursors: For each tape, the distance from the tape table to the top of the stack.
+        fuel: The work that is left until the next check for signals.
+    """
+
+    def __init__(
+        self, frame: Frame, group: Sequence[Step], shared: Collection[Buffer], surroundings: Surroundings
+    ) -> None:
+        self.frame = frame
+        self.f = f = frame.f
+        self.group = group
+        self.surroundings = surroundings
+        self.planner = surroundings.planner
+        steps = list(walk_steps(group))
+        on_tapes = tape_buffers(group)
+        buffers = [buffer for step in steps for buffer in own_buffers(step) if buffer not in on_tapes]
+        buffers += [GEMM_SCRATCH for step in steps if isinstance(step, MatmulStep)]
+        frame.place(list(dict.fromkeys(buffers)), shared, surroundings.may_alias)
+
+        used_tapes = dict.fromkeys(step.tape for step in steps if isinstance(step, TapeStep))
+        if used_tapes:
+            self.tape_table = frame.parameter(surroundings.tape_table, POINTER, "noalias")
+        positions = [surroundings.tape_allocator.positions[tape] for tape in used_tapes]
+        self.cursors = {n: StackSlot(f, self._tape_word(n, tapes.CURSOR).load()) for n in positions}
+        self.fuel = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
+
+    def emit(self) -> None:
+        self._emit_steps(self.group, self.surroundings.is_profiled)
+        self.frame.write_back({access.buffer for step in self.group for access in step.writes()})
+        for position, cursor in self.cursors.items():
+            self._tape_word(position, tapes.CURSOR).store(cursor.get())
+        self.f.ret(0)
+
+    def _emit_steps(self, steps: Iterable[Step], is_profiled: bool) -> int:
+        """Emit `steps`, and return the part of their work that they do not take from the fuel themselves."""
+        total_work = 0
+        for step in steps:
+            # A loop without calls is a single event, because events would take far longer than its steps.
+            has_inner_events = is_profiled and bool(bodies_of(step)) and not self._is_all_inline(step)
+            if is_profiled and not isinstance(step, BindSize | TapeStep):
+                self.frame.call([self.planner.profiler_event(None if has_inner_events else step)])
+            work = _work(step)
+            match step:
+                case WhileLoop():
+                    work += self._emit_loop(step, has_inner_events)
+                case Conditional():
+                    work += self._emit_conditional(step, has_inner_events)
+                case _:
+                    self._emit_simple_step(step)
+            if type(work) is Size:
+                self.fuel.set(self.fuel.get() - self.frame.size(work))
+            total_work += 1 if type(work) is Size else work
+        return total_work
+
+    def _is_all_inline(self, outer_step: Step) -> bool:
+        steps = [step for step in walk_steps([outer_step]) if step not in self.surroundings.inline]
+        return not any(isinstance(step, Kernel | MatmulStep | SortStep | HostCall) for step in steps)
+
+    def _emit_simple_step(self, step: Step) -> None:
+        frame = self.frame
+        match step:
+            case Kernel() if step in self.surroundings.inline:
+                sizes = {size: frame.size(size) for size in schedule.kernel_sizes(step)}
+                render.emit_inline_kernel(self.f, step, self.planner.target, self._address, sizes)
+            case BoundsCheckStep():
+                self._emit_check(step)
+            case BindSize():
+                frame.symbol_values[step.symbol] = self._address(step.value).load()
+            case TapeStep():
+                self._emit_tape_step(step)
+            case MatmulStep() if self.planner.bound_symbols_of(product := gemm.Product.of(step)):
+                planned_words = frame.ask_python(self.planner.product_planner(product), gemm.PLANNED_WORD_COUNT)
+                symbols = [Symbol("gemm", -math.inf) for _ in range(gemm.PLANNED_WORD_COUNT)]
+                frame.symbol_values.update((symbol, planned_words.load_word(n)) for n, symbol in enumerate(symbols))
+                frame.call(self.planner.product_calls(step, list(map(from_symbol, symbols))), [step.out.buffer])
+            case _:
+                frame.call(self.planner.calls_for(step), {access.buffer for access in step.writes()})
+
+    def _address(self, access: Access) -> Register:
+        return self.frame.address(access.buffer, access.offset)
+
+    def _emit_loop(self, loop: WhileLoop, is_profiled: bool) -> int:
+        """Emit the loop, and return the work that it does not take from the fuel itself."""
+        f, trip_count = self.f, loop.trip_count
+
+        def condition() -> Register:
+            return self.frame.addresses[loop.carry[0]].load("i8").not_equals(0)
+
+        with f.when(condition()), f.forever() as break_loop:
+            work = 1 + self._emit_steps(loop.body, is_profiled)
+            is_short = type(trip_count) is int and trip_count * work <= _WORK_BETWEEN_SIGNAL_CHECKS
+            if not is_short:
+                self._spend_fuel(work)
+            with f.unless(condition()):
+                break_loop()
+        return trip_count * work if trip_count and is_short else 0
+
+    def _spend_fuel(self, work: int) -> None:
+        f = self.f
+        self.fuel.set(self.fuel.get() - work)
+        with f.when(self.fuel.get() < 0, unlikely=True):
+            self.fuel.set(_WORK_BETWEEN_SIGNAL_CHECKS)
+            self.frame.return_if_raised(f.call(INT, "check_signals", attributes="memory(inaccessiblemem: readwrite)"))
+
+    def _emit_conditional(self, conditional: Conditional, is_profiled: bool) -> int:
+        """Emit the conditional, and return the most work that a branch does not take from the fuel itself."""
+        works: list[int] = []
+
+        def emit_branch(steps: Sequence[Step]) -> None:
+            works.append(self._emit_steps(steps, is_profiled))
+
+        self.f.switch(self._address(conditional.index).load(), [partial(emit_branch, x) for x in conditional.branches])
+        return max(works)
+
+    def _emit_check(self, step: BoundsCheckStep) -> None:
+        f, frame = self.f, self.frame
+        least, greatest = self._address(step.least).load(), self._address(step.greatest).load()
+        with f.when((least < frame.size(step.check.low)) | (greatest > frame.size(step.check.high)), unlikely=True):
+            words = [*frame.integers_of(self.planner.failure_call(step.check)), least, greatest]
+            f.call(INT, "call_python", frame.store_words(words), 0, 0, attributes="cold")
+            f.ret(EXCEPTION_SET)
+
+    def _tape_word(self, position: int, field: int) -> Register:
+        return self.tape_table + 8 * (position + field)
+
+    def _emit_tape_step(self, step: TapeStep) -> None:
+        frame, allocator = self.frame, self.surroundings.tape_allocator
+        position = allocator.positions[step.tape]
+        cursor = self.cursors[position]
+        record_bytes = frame.size(sum(buffer.nbytes for buffer in step.buffers))
+        if step.is_push:
+            is_full = cursor.get() + record_bytes > self._tape_word(position, tapes.LIMIT).load()
+            with self.f.when(is_full, unlikely=True):
+                self._tape_word(position, tapes.CURSOR).store(cursor.get())
+                grow = self.planner.python_call(lambda _, address: allocator.grow(*words_at(address, 3)))
+                # The table's address escapes with the last word, which tells LLVM that the call changes the table.
+                frame.ask_python(grow, 0, self.tape_table.load(), position, record_bytes, self.tape_table)
+                cursor.set(self._tape_word(position, tapes.CURSOR).load())
+        else:
+            cursor.set(cursor.get() - record_bytes)
+        address = self.tape_table + cursor.get()
+        for buffer in step.buffers:
+            frame.addresses[buffer] = address
+            address += frame.size(buffer.nbytes)
+        if step.is_push:
+            cursor.set(cursor.get() + record_bytes)
