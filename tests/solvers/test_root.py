@@ -12,7 +12,7 @@ from tests.support.assertions import assert_close
 from tests.support.derivatives import numerical_gradient
 from tests.support.heavy import heavy_case
 from tests.support.inputs import normal
-from tests.support.jit import eager_and_jit
+from tests.support.jit import count_calls, eager_and_jit
 
 N = 12
 BAND = np.eye(N) * 2 - np.eye(N, k=1)
@@ -259,3 +259,23 @@ class TestRoot:
     def test_invalid_calls_raise(self, f, x0, solver, error, words):
         with pytest.raises(error, match=words):
             wg.root(f, x0, solver)
+
+
+@pytest.mark.heavy
+def test_derivatives_of_a_dynamic_jit_use_the_sizes_of_each_call():
+    def newton(f, x):
+        return wg.fori_loop(0, 12, lambda _, x: x - f(x) / (2 * x), x)
+
+    def solve(a):
+        return wg.root(lambda x: x * x - a / a.shape[0], wg.ones_like(a), newton)
+
+    compiled = wg.jit(solve, dynamic=True)
+    gradient = count_calls(wg.grad(lambda a: solve(a).sum()))
+    compiled_gradient = wg.jit(gradient, dynamic=True)
+    for size in (3, 5):
+        a = np.linspace(1, 2, size)
+        expected = 0.5 / np.sqrt(a * size)
+        np.testing.assert_allclose(wg.grad(lambda a: compiled(a).sum())(a), expected)
+        np.testing.assert_allclose(wg.jvp(compiled, (a,), (np.ones(size),))[1], expected)
+        np.testing.assert_allclose(compiled_gradient(a), expected)
+    assert len(gradient.calls) == 1

@@ -5,7 +5,6 @@ depend on the scale of the equations. It uses finite differences in a few pseudo
 derivatives, so `f` may have kinks and no linear solve is needed.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -105,7 +104,7 @@ def _is_nonlinear(change_of_f: Callable[[Tensor], Tensor], steps: Tensor, error:
     first_difference = _max_magnitude([near for near, _ in changes])
     curvature = reduce(ew.minimum, [_magnitude(far - 2 * near) for near, far in changes]) - 2 * abs(noise)
     derivative_change = curvature / first_difference * (error / first_difference)
-    limit = _MAX_DERIVATIVE_CHANGE * math.sqrt(error.size)
+    limit: float = _MAX_DERIVATIVE_CHANGE * error.size**0.5
     return ((first_difference > 0) & (derivative_change > limit)).any()
 
 

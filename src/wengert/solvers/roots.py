@@ -12,8 +12,6 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import TypeVar, cast
 
-import numpy as np
-
 from wengert.arrays.shaping import concat
 from wengert.core import tree
 from wengert.core.dtypes import compute_dtype, float_info, is_inexact, kind
@@ -22,6 +20,7 @@ from wengert.core.values import type_of
 from wengert.interpreters.recording import detached
 from wengert.ops import pointwise
 from wengert.ops.decompositions import Solve
+from wengert.ops.matrices import eye
 from wengert.ops.shaping import reshape, swap_last
 from wengert.solvers.convergence import NOISE_SAMPLES, Accuracy, check_converged
 from wengert.solvers.rounding_noise import run_with_noise
@@ -48,7 +47,7 @@ FlatEquations = Callable[[Tensor, list[Tensor], list[Tensor]], Tensor]  # (flat 
 
 def _solve_dense(matvec: MatVec, b: Tensor) -> Tensor:
     """Solve `matvec(v) = b` by building the dense matrix. This is the default `linear_solver`."""
-    transposed = vmap(matvec)(wrap(np.eye(b.size, dtype=b.dtype)))
+    transposed = vmap(matvec)(wrap(eye(b.size, b.size, b.dtype)))
     dtype = compute_dtype(b.dtype)
     matrix = swap_last(to_value(transposed, "root", dtype))
     rhs = reshape(to_value(b, "root", dtype), (b.size, 1))

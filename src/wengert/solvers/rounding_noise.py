@@ -1,13 +1,14 @@
 """Runs a program with injected rounding errors, to estimate how much real rounding errors can change its results."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from random import Random
 
 from wengert.core.dtypes import DType, compute_dtype, float_info, kind
 from wengert.core.ir.program import Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import to_polynomial
 from wengert.core.values import Value
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.call import Call
@@ -35,10 +36,14 @@ def run_with_noise(program: Program, seed: int, args: Sequence[Value]) -> list[V
             exact_values.append(x)
         return x
 
-    @cache
+    patterns: dict[Hashable, Value] = {}
+
     def noise_pattern(shape: Shape, dtype: DType) -> Value:
         """Return fixed pseudo-random numbers of either sign, with magnitudes from 1 to 2."""
-        return probe(shape, dtype, args[0])
+        key = dtype, *map(to_polynomial, shape)  # Hashing a symbolic size itself would pin it.
+        if key not in patterns:
+            patterns[key] = probe(shape, dtype, args[0])
+        return patterns[key]
 
     def perturb(x: Value) -> Value:
         if kind(x.dtype) != "f":

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from wengert.core.sizes.numbers import rebound, resolve
 from wengert.core.values import Value
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors import functionalization
@@ -79,7 +80,9 @@ class TracedBody:
 
     def __call__(self, args: Sequence[Value], state: Mapping[int, Value]) -> tuple[list[Value], State]:
         """Return the results, and the state after the function's writes."""
-        outputs = self.entry.program.replay([*args, *[state[key] for key in self.keys]])
+        # A derivative rule may call the body after its trace has ended, with other sizes. See `core/sizes/captured.py`.
+        program = self.entry.program.map_sizes(resolve) if rebound.sizes else self.entry.program
+        outputs = program.replay([*args, *[state[key] for key in self.keys]])
         results, written = split_list(outputs, self.entry.results.count)
         return results, {**state, **dict(zip(self.written, written, strict=True))}
 
