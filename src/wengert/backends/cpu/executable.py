@@ -44,7 +44,7 @@ from wengert.core import debug_hooks
 from wengert.core.dtypes import int64, uint8
 from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
-from wengert.core.sizes.numbers import Size, derive, estimate
+from wengert.core.sizes.numbers import Size, derive
 from wengert.core.sizes.polynomials import FactorValues
 from wengert.core.sizes.substitution import evaluate_sizes, size_evaluator
 from wengert.core.values import ArrayType, Value
@@ -163,6 +163,7 @@ class CPUProgram:
         # These commands are completed once the sizes are known. Each is listed by its index.
         self._products: dict[gemm.Product, _ProductCommands] = {}
         self._host_calls: dict[int, HostCall] = {}
+        self._profiler_events: dict[int, debug_hooks.KernelInfo | None] = {}
         self._steps: list[Step | None] = []  # The step that each command belongs to.
 
         with toolchain.lock:
@@ -203,8 +204,11 @@ class CPUProgram:
                     self._table.complete(words, index + 1, sum_function, 1, integers)
             keep_alive.append(call)
             uses_threads |= call.tasks > 1
-        for index, step in self._host_calls.items():
-            keep_alive.append(function := partial(run_host_call, step, sizes))
+        callbacks = {index: partial(run_host_call, step, sizes) for index, step in self._host_calls.items()}
+        for index, kernel_info in self._profiler_events.items():
+            callbacks[index] = partial(_report_kernel_start, evaluate_sizes(kernel_info, sizes))
+        for index, function in callbacks.items():
+            keep_alive.append(function)
             self._table.complete(words, index, runtime().library["call_python"], 1, [id(function)])
         if uses_threads:
             with toolchain.lock:
@@ -286,8 +290,8 @@ class CPUProgram:
             kernel_info = None
         else:
             kernel_info = _kernel_info(next_step)
-        self._keep_alive.append(function := lambda _: debug_hooks.on_kernel_start(kernel_info))
-        self._append(commands, _python_command([], id(function)), None)
+        self._profiler_events[len(commands)] = kernel_info
+        self._append(commands, _python_command([], 0), None)
 
     def _command_for(self, step: Step, index: int) -> Command:
         if isinstance(step, Kernel):
@@ -402,7 +406,11 @@ def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
     written = list(dict.fromkeys(access.buffer for access in step.writes()))
     source_location = next((buffer.location for buffer in reversed(written) if buffer.location), None)
     text = " ".join(line.strip() for line in listing([step]))
-    return debug_hooks.KernelInfo(text, source_location, sum(estimate(buffer.nbytes) for buffer in written))
+    return debug_hooks.KernelInfo(text, source_location, sum(buffer.nbytes for buffer in written))
+
+
+def _report_kernel_start(kernel_info: debug_hooks.KernelInfo | None, _addresses: object) -> None:
+    debug_hooks.on_kernel_start(kernel_info)
 
 
 def _estimate_work(step: Step) -> int:
