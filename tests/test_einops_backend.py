@@ -46,3 +46,15 @@ def test_gradients_flow():
 )
 def test_the_order_of_imports_does_not_matter(imports):
     assert run_python(f"{imports}; print(einops.rearrange(x, 'a b -> b a').shape)") == "(2, 1)"
+
+
+def test_one_dynamic_trace_serves_all_sizes():
+    def f(x):
+        pooled = einops.reduce(x, "(a k) b c -> c (a b)", "max", k=2)
+        return einops.repeat(einops.rearrange(pooled, "c d -> d c"), "d c -> d (k c)", k=x.shape[1])
+
+    compiled = wg.jit(f, dynamic=True)
+    for shape in [(4, 3, 2), (6, 5, 7)]:
+        x = np.random.default_rng(0).normal(size=shape)
+        assert_same(compiled(wg.asarray(x)), f(x))
+    assert "trace 1" in compiled.explain() and "trace 2" not in compiled.explain()

@@ -13,11 +13,20 @@ from einops._backends import AbstractBackend
 
 import wengert as wg
 from wengert.core.dtypes import is_inexact
+from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import is_symbolic
 from wengert.tensors.tensor import Tensor
 
 
+class SymbolicShape(tuple[int, ...]):
+    """A shape that cannot be hashed. einops then skips its cache of shapes, which would pin each symbolic size."""
+
+    def __hash__(self) -> int:
+        raise TypeError("a symbolic shape cannot be hashed")
+
+
 class WengertBackend(AbstractBackend):
-    """The base class covers `shape`, `reshape`, `transpose` and the reductions, which are methods of a tensor."""
+    """The base class covers `reshape`, `transpose` and the reductions, which are methods of a tensor."""
 
     framework_name = "wengert"
 
@@ -26,6 +35,10 @@ class WengertBackend(AbstractBackend):
 
     def is_float_type(self, x: Tensor) -> bool:
         return is_inexact(x.dtype)
+
+    def shape(self, x: Tensor) -> Shape:
+        shape = x.shape
+        return SymbolicShape(shape) if is_symbolic(shape) else shape
 
     def from_numpy(self, x: np.ndarray) -> Tensor:
         return wg.asarray(x)
