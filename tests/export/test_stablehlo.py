@@ -93,3 +93,13 @@ class TestExport:
     def test_functions_that_stablehlo_cannot_express_raise(self, f, error, words):
         with pytest.raises(error, match=words):
             wg.export.stablehlo(f, wg.eye(2))
+
+
+def test_a_dynamic_jit_is_exported_for_the_sizes_of_the_example():
+    def f(x):
+        return (wg.tanh(x) * x.shape[0]).mean(0) + wg.arange(x.shape[1])
+
+    dynamic, static, x = wg.jit(f, dynamic=True), wg.jit(f, dynamic=False), wg.ones((3, 4))
+    dynamic(wg.ones((5, 2)))
+    assert wg.export.stablehlo(dynamic, x) == wg.export.stablehlo(static, x)
+    assert str(wg.make_program(dynamic)(x)) == str(wg.make_program(static)(x))

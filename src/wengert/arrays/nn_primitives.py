@@ -99,7 +99,7 @@ def check_in_range(
     caller: str,
     *,
     first: int = 0,
-    details: Sequence[int] = (),
+    details: Sequence[object] = (),
 ) -> Tensor:
     """Return `indices` as int64, and raise `error` unless all lie from `first` to `last`.
 

@@ -61,6 +61,11 @@ def _converted(x: object, source: DType, target: DType, caller: str) -> Value:
     return pointwise.cast(pointwise.real(to_value(x, caller)), target)
 
 
+def from_value(value: Value) -> Tensor:
+    """Return a value as an array on the default device. Positions are quicker to compute as values than as tensors."""
+    return NumPyTensor._new(place(value), thread_state.frame.tag)
+
+
 def as_inexact(x: object, caller: str) -> Tensor:
     """Return `x` as an array of floats or complex numbers. Integers and bools become float64."""
     array = as_array(x, caller)
@@ -75,9 +80,12 @@ def as_indices(x: object, caller: str, argument: str = "indices") -> Tensor:
     return as_array(array, caller, dtypes.int64)
 
 
-def as_positions(indices: Tensor, size: int, last: int, message: str, caller: str) -> Tensor:
-    """Return `indices` counted from the front of an axis. Raise `IndexError` unless they lie from `-size` to `last`."""
-    checked = check_in_range(indices, last, IndexError, message, caller, first=-size)
+def as_positions(indices: Tensor, size: int, last: int, message: str, caller: str, *details: object) -> Tensor:
+    """Return `indices` counted from the front of an axis. Raise `IndexError` unless they lie from `-size` to `last`.
+
+    `message` and `details` are as for `check_in_range`.
+    """
+    checked = check_in_range(indices, last, IndexError, message, caller, first=-size, details=details)
     return as_array(where(checked < 0, checked + size, checked), caller)
 
 
@@ -112,6 +120,11 @@ def require_ndim(x: object, ndim: int, caller: str) -> Tensor:
     return array
 
 
+def have_same_size(x: Tensor | np.ndarray, y: Tensor | np.ndarray) -> bool:
+    """Return whether two arrays have as many elements. Equating two products of symbolic sizes would pin one size."""
+    return x.shape == y.shape or x.size == y.size
+
+
 def with_leading_axes(x: Tensor, ndim: int) -> Tensor:
     """Return a view of `x` with axes of size 1 in front, so that it has at least `ndim` axes."""
     return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
@@ -119,7 +132,7 @@ def with_leading_axes(x: Tensor, ndim: int) -> Tensor:
 
 def without_leading_axes(x: Tensor, ndim: int) -> Tensor:
     """Drop axes of size 1 from the front of `x` while it has more than `ndim`, as an assignment does to its source."""
-    while x.ndim > ndim and len(x) == 1:
+    while x.ndim > ndim and x.shape[0] == 1:
         x = x[0]
     return x
 

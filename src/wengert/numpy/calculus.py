@@ -183,6 +183,6 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str | int = "full") -> Tensor:
 def correlate(a: ArrayLike, v: ArrayLike, mode: str | int = "valid") -> Tensor:
     """Return the sum of `a[n + k] * conj(v[n])` over `n`, for each lag `k`. The modes are those of `convolve`."""
     x, y, name = _as_signals(a, v, mode, "correlate")
-    if len(x) < len(y):  # Reversing the result too moves the middle that "same" selects to where NumPy has it.
+    if x.shape[0] < y.shape[0]:  # Reversing the result too moves the middle that "same" selects to where NumPy has it.
         return flip(sequences.convolve(y.conj(), flip(x), name))
     return sequences.convolve(x, flip(y.conj()), name)

@@ -20,13 +20,13 @@ __all__ = ["polyfit"]
 
 
 def _check_samples(x: Tensor, y: Tensor, weights: Tensor | None) -> None:
-    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(x) != len(y):
+    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or x.shape[0] != y.shape[0]:
         raise TypeError(
             "polyfit: x must be a vector that is not empty, and y a vector or a matrix of the same length, not shapes "
             f"{x.shape} and {y.shape}"
         )
     if weights is not None and weights.shape != x.shape:
-        raise TypeError(f"polyfit: w must have one weight for each of {len(x)} points, not shape {weights.shape}")
+        raise TypeError(f"polyfit: w must have one weight for each of {x.shape[0]} points, not shape {weights.shape}")
 
 
 @numpy_function
@@ -50,7 +50,7 @@ def polyfit(
     weights = None if w is None else as_inexact(w, "polyfit")
     _check_samples(points, heights, weights)
     if rcond is None:
-        rcond = len(points) * float_info(points.dtype).eps
+        rcond = points.shape[0] * as_array(float_info(points.dtype).eps, "polyfit")
 
     design = vander(as_array(points, "polyfit", np.promote_types(points.dtype, float64)), count)
     per_column = (..., *[None] * (heights.ndim - 1))  # This index lets an array broadcast over the columns of `y`.
@@ -71,6 +71,6 @@ def polyfit(
     covariance = (linalg.inv(design.T @ design) / (scales[:, None] * scales))[per_column]
     if cov == "unscaled":
         return coefficients, covariance
-    if len(points) <= count:
+    if points.shape[0] <= count:
         raise ValueError(f'polyfit: scaling the covariance needs more than {count} points; pass cov="unscaled"')
-    return coefficients, covariance * (residuals / (len(points) - count))
+    return coefficients, covariance * (residuals / (points.shape[0] - count))

@@ -13,10 +13,15 @@ from wengert.arrays.shaping import broadcast_to, concat, moveaxis, stack
 from wengert.arrays.sorting import nonzero
 from wengert.core.dtypes import DTypeLike, as_dtype, bool_, int64
 from wengert.core.shapes import Ints, Shape, as_int, as_shape
-from wengert.numpy.arguments import as_array, promote, with_leading_axes
-from wengert.numpy.creation import ones, parse_array
-from wengert.numpy.ranges import arange, linspace, static_number
+from wengert.core.sizes.ranges import count_steps
+from wengert.numpy.arguments import as_array, from_value, promote, with_leading_axes
+from wengert.numpy.creation import ones, parse_array, zeros
+from wengert.numpy.ranges import arange, linspace, range_bounds, static_number
 from wengert.numpy.wrapping import as_numpy_result, numpy_function
+from wengert.ops import slicing
+from wengert.ops.broadcasting import broadcast
+from wengert.ops.ordering import iota
+from wengert.ops.pointwise import cast
 from wengert.tensors.numpy_tensor import common_dtype, natural_dtype, operand_type
 from wengert.tensors.operands import ArrayLike, is_weak
 from wengert.tensors.tensor import Tensor
@@ -74,6 +79,16 @@ def _point_count(step: ArrayLike, caller: str) -> int | None:
     return int(abs(complex(static_number(step, caller, "step")))) if natural_dtype(step, caller).kind == "c" else None
 
 
+def _step_count(bounds: Sequence[ArrayLike], caller: str) -> int:
+    """Return the number of points of a slice whose start, stop and step are `bounds`."""
+    start, stop, step = range_bounds(bounds, caller)
+    if step == 0:
+        raise ZeroDivisionError(f"{caller}: a step must not be zero")
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+        return count_steps(start, stop, step)
+    return math.ceil((np.real(stop) - np.real(start)) / np.real(step))
+
+
 class SliceGrid:
     """Builds a grid from slices. A step such as `5j` asks for that many points, and includes the stop.
 
@@ -113,10 +128,7 @@ class SliceGrid:
         for triple, count in zip(numbers, counts, strict=True):
             start, stop, step = (as_array(x, name, dtype) for x in triple)
             if count is None:
-                first, last, stride = (np.real(static_number(x, name, "each bound")) for x in triple)
-                if stride == 0:
-                    raise ZeroDivisionError(f"{name}: a step must not be zero")
-                count = math.ceil((last - first) / stride)
+                count = _step_count(triple, name)
             else:
                 step = (stop - start) / max(count - 1, 1)
             vectors.append(arange(count, dtype=dtype) * step + start)
@@ -209,7 +221,11 @@ def indices(dimensions: Ints, dtype: DTypeLike = int, *, sparse: Literal[True]) 
 def indices(dimensions: Ints, dtype: DTypeLike = int, sparse: bool = False) -> Tensor | tuple[Tensor, ...]:
     """Return the index of every element of a shape, stacked along a first axis, or with `sparse` as an open grid."""
     shape, dtype = as_shape(dimensions, "indices"), as_dtype(dtype, "indices")
-    return _as_arrays(np.indices(shape, dtype, True)) if sparse else as_array(np.indices(shape, dtype), "indices")
+    axes = range(len(shape))
+    grid = [cast(iota(tuple(shape[own] if axis == own else 1 for axis in axes)), dtype) for own in axes]
+    if sparse:
+        return tuple(map(from_value, grid))
+    return from_value(slicing.stack([broadcast(x, shape) for x in grid], 0)) if grid else zeros(0, dtype)
 
 
 def fromfunction(
@@ -244,7 +260,7 @@ def diag_indices(n: SupportsIndex, ndim: int = 2) -> tuple[Tensor, ...]:
 def diag_indices_from(arr: ArrayLike) -> tuple[Tensor, ...]:
     """Return the indices of the main diagonal of `arr`."""
     shape = as_array(arr, "diag_indices_from").shape
-    if len(shape) < 2 or len(set(shape)) > 1:
+    if len(shape) < 2 or shape[1:] != shape[:-1]:
         raise ValueError(f"diag_indices_from: arr must have two or more axes of one size, but has shape {shape}")
     return diag_indices(shape[0], len(shape))
 

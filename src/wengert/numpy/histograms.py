@@ -15,7 +15,7 @@ import numpy as np
 from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import arange
 from wengert.arrays.indexing import segment_sum
-from wengert.arrays.nn_primitives import raise_if
+from wengert.arrays.nn_primitives import check_in_range, raise_if
 from wengert.arrays.sequences import diff
 from wengert.arrays.shaping import broadcast_to
 from wengert.arrays.sorting import searchsorted, sort
@@ -25,8 +25,9 @@ from wengert.numpy.arguments import as_array, as_indices, as_inexact, promote
 from wengert.numpy.quantiles import quantile
 from wengert.numpy.ranges import linspace
 from wengert.numpy.wrapping import numpy_function
+from wengert.ops.indexing import size_from_data
 from wengert.tensors.numpy_tensor import common_dtype, operand_type
-from wengert.tensors.operands import ArrayLike
+from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor
 from wengert.utils.arguments import as_choice
@@ -64,8 +65,8 @@ def _as_float_weights(weights: ArrayLike | None, shape: Shape, caller: str) -> T
 def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> Tensor:
     """Return how often each integer from 0 up occurs in the vector `x`, or the sum of its `weights`.
 
-    The length of the result depends on the largest integer, so `jit` guards on that length. Under `vmap` and in the
-    body of a loop, the length is `minlength`, and an integer that does not fit raises `ValueError`.
+    The length of the result depends on the largest integer, so `jit` guards on it or makes it symbolic. Under
+    `vmap` and in the body of a loop, the length is `minlength`, and an integer that does not fit raises `ValueError`.
 
     >>> import wengert.numpy as np
     >>> print(wg.vmap(lambda x: np.bincount(x, minlength=3))(np.array([[0, 0], [2, 1]])))
@@ -82,12 +83,12 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
         raise_if(slots.min() < 0, f"{caller}: x must not be negative; subtract its minimum first")
         needed = ew.maximum(slots.max() + 1, size)
         try:
-            size = int(static_values(needed, caller, "pass a minlength that exceeds every element"))
+            size = size_from_data(to_value(needed, caller), caller, "pass a minlength that exceeds every element")
         except TypeError:
             if not size:
                 raise
-            message = f"{caller}: under this transform every element must be below minlength, {size}; raise minlength"
-            raise_if(needed > size, message)
+            message = f"{caller}: under this transform every element must be below minlength, {{1}}; raise minlength"
+            check_in_range(needed, size, ValueError, message, caller, details=[size])
     return _totals(slots, _as_float_weights(weights, slots.shape, caller), size, caller)
 
 
@@ -204,8 +205,8 @@ def _edges(x: Tensor, bins: ArrayLike | str, limits: Range, has_weights: bool, c
         count, (low, high) = given, _outer_edges(x, limits, caller)
     dtype = common_dtype(x.dtype, *[operand_type(end, caller) for end in (() if limits is None else limits)])
     edges = linspace(low, high, count + 1, dtype=dtype if is_inexact(dtype) else float64)
-    message = f"{caller}: the range is too narrow to hold {count} bins in {edges.dtype}; use fewer, or widen the range"
-    raise_if((edges[:-1] >= edges[1:]).any(), message)
+    message = f"{caller}: the range is too narrow to hold {{1}} bins in {edges.dtype}; use fewer, or widen the range"
+    check_in_range((edges[:-1] >= edges[1:]).sum(), 0, ValueError, message, caller, details=[count])
     return edges
 
 
@@ -213,7 +214,7 @@ def _slots(x: Tensor, edges: Tensor, caller: str) -> Tensor:
     """Return the bin of each value, counted from 1. Slot 0 lies below all bins, and slot `len(edges)` above them."""
     x, edges = promote(caller, x.detach(), edges.detach())
     # A bin includes its lower edge, and the last bin includes its upper edge too. NaN sorts above all edges.
-    return ew.where(x == edges[-1], len(edges) - 1, searchsorted(edges, x, "right"))
+    return ew.where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))
 
 
 @numpy_function
@@ -254,7 +255,7 @@ def histogram(
     x = _as_values(a, caller)
     x, w = x.reshape(-1), _as_weights(weights, x.shape, caller)
     edges = _edges(x, bins, range, w is not None, caller)
-    totals = _totals(_slots(x, edges, caller), w, len(edges) + 1, caller)[1:-1]
+    totals = _totals(_slots(x, edges, caller), w, edges.size + 1, caller)[1:-1]
     totals = totals.astype(totals.dtype if w is None else w.dtype)
     return (totals / diff(edges).astype(float64) / totals.sum() if density else totals), edges
 
@@ -279,9 +280,9 @@ def _joint_histogram(
         if isinstance(edges, int):
             edges = linspace(*_outer_edges(x, limits, caller), edges + 1)
         all_edges.append(edges)
-        slots = slots * (len(edges) + 1) + _slots(x, edges, caller)
+        slots = slots * (edges.size + 1) + _slots(x, edges, caller)
 
-    shape = [len(edges) + 1 for edges in all_edges]
+    shape = [edges.size + 1 for edges in all_edges]
     totals = _totals(slots, _as_float_weights(weights, slots.shape, caller), math.prod(shape), caller)
     totals = totals.reshape(shape)[(slice(1, -1),) * ndim].astype(float64)
     if not density:

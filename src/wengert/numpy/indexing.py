@@ -1,7 +1,7 @@
 """Functions that select, find or overwrite elements by a mask or by indices, and that convert between kinds of index.
 
-Masks and indices may be traced. Where the size of the result depends on a mask, `jit` guards on that size, and `vmap`
-cannot batch the mask.
+Masks and indices may be traced. Where the size of the result depends on a mask, `vmap` cannot batch the mask, and
+`jit` guards on that size or makes it symbolic.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from wengert.numpy.arguments import (
     as_indices,
     as_positions,
     check_cast,
+    have_same_size,
     promote,
     with_leading_axes,
     without_leading_axes,
@@ -103,10 +104,10 @@ def _apply_mode(indices: Tensor, size: int, mode: str, caller: str, *, is_subscr
         return indices % size
     if mode == "clip":
         return elementwise.clip(indices, 0, size - 1)
-    message = f'{caller}: index {{}} is out of range for size {size}; fix it, or pass mode="wrap" or mode="clip"'
+    message = f'{caller}: index {{}} is out of range for size {{}}; fix it, or pass mode="wrap" or mode="clip"'
     if is_subscript:
-        return as_positions(indices, size, size - 1, message, caller)
-    return check_in_range(indices, size - 1, ValueError, message, caller)
+        return as_positions(indices, size, size - 1, message, caller, size)
+    return check_in_range(indices, size - 1, ValueError, message, caller, details=[size])
 
 
 def _as_subscripts(x: ArrayLike, caller: str, argument: str) -> Tensor:
@@ -124,10 +125,10 @@ def choose(a: ArrayLike, choices: ArrayLike, out: Out = None, mode: IndexMode = 
         table = shaping.stack([shaping.broadcast_to(option, shape) for option in options])
     else:
         table = as_array(choices, "choose")
-    if not table.ndim or not len(table):
+    if not table.ndim or not table.shape[0]:
         error = ValueError if table.ndim else TypeError
         raise error(f"choose: choices must be a sequence of one or more arrays, but has shape {table.shape}")
-    indices = _apply_mode(as_indices(a, "choose", "a"), len(table), mode, "choose", is_subscript=False)
+    indices = _apply_mode(as_indices(a, "choose", "a"), table.shape[0], mode, "choose", is_subscript=False)
     shape = broadcast_shapes("choose", indices.shape, table.shape[1:])
     return table[(shaping.broadcast_to(indices, shape), *_index_grid(table.shape[1:]))]
 
@@ -160,7 +161,8 @@ def _check_other_axes(shape: Shape, index_shape: Shape, axis: int, caller: str) 
     """Check that the indices for `axis` have as many axes as an array of `shape`, and broadcast along the others."""
     if len(shape) != len(index_shape):
         raise ValueError(f"{caller}: indices of shape {index_shape} must have as many axes as arr, of shape {shape}")
-    if any(len({shape[n], index_shape[n]} - {1}) > 1 for n in range(len(shape)) if n != axis):
+    other_axes = [(shape[n], index_shape[n]) for n in range(len(shape)) if n != axis]
+    if any(1 not in sizes and sizes[0] != sizes[1] for sizes in other_axes):
         raise IndexError(f"{caller}: indices of shape {index_shape} must broadcast with {shape}, except on axis {axis}")
 
 
@@ -211,8 +213,8 @@ def put_along_axis(arr: Tensor | np.ndarray, indices: ArrayLike, values: ArrayLi
     position_axis = as_axis(axis or 0, len(shape), caller)
     _check_other_axes(shape, positions.shape, position_axis, caller)
     size = shape[position_axis]
-    message = f"{caller}: index {{}} is out of range for axis {axis} of shape {target.shape}"
-    positions = as_positions(positions, size, size - 1, message, caller)
+    message = f"{caller}: index {{}} is out of range for axis {axis} of shape {{}}"
+    positions = as_positions(positions, size, size - 1, message, caller, target.shape)
     if axis is None:
         index = _unravel(positions, target.shape)
     else:
@@ -224,7 +226,7 @@ def put_along_axis(arr: Tensor | np.ndarray, indices: ArrayLike, values: ArrayLi
 def _mask_and_values(target: Tensor | np.ndarray, mask: ArrayLike, values: ArrayLike, caller: str) -> list[Tensor]:
     """Return the arguments of `putmask` or `place` as a mask in the shape of `target` and a vector of its dtype."""
     selected = as_array(mask, caller, bool_)
-    if selected.size != target.size:
+    if not have_same_size(selected, target):
         raise ValueError(f"{caller}: the mask has shape {selected.shape}, but must have the size of {target.shape}")
     if isinstance(values, Tensor | np.ndarray) and values.ndim:
         check_cast(values.dtype, target.dtype, "safe", caller)
@@ -279,9 +281,10 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: O
         raise ValueError(f"compress: condition must be a vector, not of shape {mask.shape}; use extract, or flatten it")
     x, axis = along_axis(a, axis, "compress", min_ndim=1)
     size = x.shape[axis]
-    message = f"compress: condition is true beyond the {size} elements of axis {axis} of shape {x.shape}"
-    raise_if(mask[size:], message, IndexError)
-    return indexing.take(x, sorting.nonzero(mask)[0], axis)
+    message = f"compress: condition is true beyond the {{1}} elements of axis {axis} of shape {{2}}"
+    (positions,) = sorting.nonzero(mask)
+    positions = check_in_range(positions, size - 1, IndexError, message, "compress", details=[size, x.shape])
+    return indexing.take(x, positions, axis)
 
 
 @numpy_function
@@ -306,7 +309,7 @@ def flatnonzero(a: ArrayLike) -> Tensor:
 def argwhere(a: ArrayLike) -> Tensor:
     """Return the indices of the nonzero elements, as a matrix with one row for each such element."""
     x = as_array(a, "argwhere")
-    return shaping.stack(sorting.nonzero(x), 1) if x.ndim else zeros((len(flatnonzero(x)), 0), dtype=int64)
+    return shaping.stack(sorting.nonzero(x), 1) if x.ndim else zeros((flatnonzero(x).size, 0), dtype=int64)
 
 
 @numpy_function
@@ -354,7 +357,7 @@ def unravel_index(indices: ArrayLike, shape: Ints, order: Literal["C", "F"] = "C
     if flat.ndim and not sizes:
         raise ValueError(f"{caller}: the shape () takes a single index, not indices of shape {flat.shape}")
     count = math.prod(sizes)
-    message = f"{caller}: index {{}} is out of range for {count} elements"
-    flat = check_in_range(flat, count - 1, ValueError, message, caller)
+    message = f"{caller}: index {{}} is out of range for {{}} elements"
+    flat = check_in_range(flat, count - 1, ValueError, message, caller, details=[count])
     index = _unravel(flat.clone(), sizes)[: len(sizes)]
     return tuple(index if order == "C" else reversed(index))

@@ -171,8 +171,8 @@ def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor
 
 def _positions(indices: Tensor, length: int, highest: int, caller: str) -> Tensor:
     """Check that `indices` lie from `-length` to `highest`, and return them counted from the front."""
-    message = f"{caller}: index {{}} is out of range for an axis of size {length}"
-    return as_positions(indices, length, highest, message, caller)
+    message = f"{caller}: index {{}} is out of range for an axis of size {{}}"
+    return as_positions(indices, length, highest, message, caller, length)
 
 
 def _new_slices(values: Tensor, shape: Shape) -> Tensor:
@@ -194,7 +194,7 @@ def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int 
     indices = as_array(np.arange(*obj.indices(length)) if isinstance(obj, slice) else obj, "insert")
     if indices.ndim > 1 or (indices.dtype == bool_ and not indices.ndim):
         raise ValueError(f"insert: obj must be an integer, a slice or a vector, not {obj!r:.60}")
-    indices = arange(len(indices))[indices] if indices.dtype == bool_ else as_indices(indices, "insert", "obj")
+    indices = arange(indices.size)[indices] if indices.dtype == bool_ else as_indices(indices, "insert", "obj")
     positions = _positions(indices, length, length, "insert")
 
     new, count = as_array(values, "insert", array.dtype), positions.size
@@ -204,8 +204,8 @@ def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int 
         new = new if positions.ndim else shaping.moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = _new_slices(new, (*array.shape[:axis], count, *array.shape[axis + 1 :]))
-    if positions.size == 1 and is_concrete_on_host(positions):
-        cut = int(positions.item())
+    if positions.size == 1 and is_concrete_on_host(indices):
+        cut = int(indices.item())
         return shaping.concat([slice_along(array, axis, None, cut), new, slice_along(array, axis, cut, None)], axis)
     # The new slices come first, so a stable sort by position puts each before the old slice at its position.
     order = argsort(shaping.concat([broadcast_to(positions, count), arange(length)]), stable=True)

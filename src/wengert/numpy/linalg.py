@@ -22,13 +22,15 @@ from wengert.arrays.shaping import flip, moveaxis
 from wengert.arrays.sorting import argsort
 from wengert.core.dtypes import DTypeLike, float64, float_info, real_of
 from wengert.core.shapes import Ints, as_axes, as_int
+from wengert.core.sizes.numbers import estimate
 from wengert.linalg.decompositions import EigResult, QRResult, SVDResult
 from wengert.linalg.operands import as_matrices, hermitian_part
 from wengert.linalg.systems import SlogdetResult
 from wengert.numpy import products
-from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, promote, promote_as_arrays
+from wengert.numpy.arguments import NO_VALUE, NoValue, as_array, as_inexact, from_value, promote, promote_as_arrays
 from wengert.numpy.value_dependent import is_known_true
 from wengert.numpy.wrapping import numpy_function
+from wengert.ops.ordering import iota
 from wengert.tensors.methods import Out
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor
@@ -71,8 +73,9 @@ def _from_triangle(a: ArrayLike, triangle: str, caller: str) -> Tensor:
     """Return the Hermitian matrices that have the lower ("L") or upper ("U") triangle of `a`."""
     as_choice(triangle.upper(), ("L", "U"), caller, "UPLO")
     x = _matrices(a, caller, square=True)
-    is_lower = np.tri(x.shape[-1], dtype=bool)
-    return where(is_lower if triangle.upper() == "L" else is_lower.T, x, x.mT.conj())
+    rows, columns = iota((x.shape[-1], 1)), iota(x.shape[-1:])
+    is_read = rows >= columns if triangle.upper() == "L" else rows <= columns
+    return where(from_value(is_read), x, x.mT.conj())
 
 
 def _svd_operand(a: ArrayLike, hermitian: bool, caller: str) -> Tensor:
@@ -164,7 +167,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None) -> tuple[T
     the body of `scan` or `cond`, nor under `vmap` unless every example has a lower rank.
     """
     matrix, sides = promote("lstsq", as_inexact(a, "lstsq"), as_inexact(b, "lstsq"))
-    if matrix.ndim != 2 or sides.ndim not in (1, 2) or len(matrix) != len(sides):
+    if matrix.ndim != 2 or sides.ndim not in (1, 2) or matrix.shape[0] != sides.shape[0]:
         raise LinAlgError(
             f"lstsq: a must be a matrix, and b a vector or a matrix with as many rows, not shapes {matrix.shape} and "
             f"{sides.shape}; for stacks, use wg.linalg.lstsq"
@@ -390,7 +393,8 @@ def multi_dot(arrays: Iterable[ArrayLike], *, out: Out = None) -> Tensor:
         shapes = [x.shape for x in factors]
         raise LinAlgError(f"multi_dot: pass matrices, with a vector only at either end, not shapes {shapes}")
     # Factor `n` has `sizes[n]` rows and `sizes[n + 1]` columns.
-    sizes = [math.prod(first.shape[:-1]), *map(len, factors[1:]), math.prod(last.shape[1:])]
+    inner_sizes = [x.shape[0] for x in factors[1:]]
+    sizes = list(map(estimate, [math.prod(first.shape[:-1]), *inner_sizes, math.prod(last.shape[1:])]))
 
     @cache
     def cheapest(start: int, stop: int) -> tuple[int, int]:

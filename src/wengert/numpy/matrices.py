@@ -11,9 +11,11 @@ from wengert.arrays.shaping import broadcast_to, moveaxis
 from wengert.core.dtypes import DTypeLike, as_dtype, int64
 from wengert.core.shapes import as_axes, as_int, as_shape
 from wengert.linalg import products
-from wengert.numpy.arguments import as_array, require_ndim
+from wengert.numpy.arguments import as_array, from_value, require_ndim
 from wengert.numpy.shapes import cycled
 from wengert.numpy.wrapping import as_target, numpy_function
+from wengert.ops.elementwise import floor_divide, remainder
+from wengert.ops.ordering import iota
 from wengert.tensors.methods import Out
 from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike
@@ -26,7 +28,7 @@ __all__ = ["diag", "diagflat", "diagonal", "fill_diagonal", "trace", "tri", "tri
 
 
 def _diagonal_matrix(vector: Tensor, offset: int) -> Tensor:
-    size = len(vector) + abs(offset)
+    size = vector.shape[0] + abs(offset)
     matrix = zeros((size, size), dtype=vector.dtype)
     products.diagonal(matrix, offset=offset)[...] = vector
     return matrix
@@ -100,7 +102,7 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Tens
     vector = as_array(x, "vander")
     if vector.ndim != 1:
         raise ValueError(f"vander: x must be a vector, but has shape {vector.shape}; flatten it with ravel")
-    rows, columns = as_shape((len(vector), len(vector) if N is None else N), "vander")
+    rows, columns = as_shape((vector.shape[0], vector.shape[0] if N is None else N), "vander")
     factors = broadcast_to(vector.astype(common_dtype(vector.dtype, int64))[:, None], (rows, max(columns - 1, 0)))
     powers = cumulative_prod(factors, axis=1, include_initial=True)[:, :columns]
     return (powers if increasing else powers[:, ::-1]).clone()
@@ -113,12 +115,12 @@ def fill_diagonal(a: Tensor | np.ndarray, val: ArrayLike, wrap: bool = False) ->
     With `wrap`, the diagonal of a tall matrix starts again after each square block and one skipped row.
     """
     target = as_target(a, "fill_diagonal", "a")
-    if target.ndim < 2 or (target.ndim > 2 and len(set(target.shape)) > 1):
+    if target.ndim < 2 or (target.ndim > 2 and target.shape[1:] != target.shape[:-1]):
         raise ValueError(f"fill_diagonal: a must be a matrix, or have more axes of one size, not shape {target.shape}")
     values = as_array(val, "fill_diagonal", target.dtype)
     if not (values.size and target.size):
         return
-    columns = target.shape[1]
-    rows = np.arange(len(target) if wrap else min(target.shape))
-    rows = rows[rows % (columns + 1) < columns]
-    target[(rows, *[rows % (columns + 1)] * (target.ndim - 1))] = cycled(values, len(rows))
+    height, width = target.shape[:2]
+    steps = iota((height - height // (width + 1) if wrap else min(height, width),))
+    rows, columns = from_value(steps + floor_divide(steps, width)), from_value(remainder(steps, width))
+    target[(rows, *[columns] * (target.ndim - 1))] = cycled(values, steps.size)

@@ -74,8 +74,8 @@ def clip(
     x = as_array(a, "clip")
     low, high = (min, max) if a_min is NO_VALUE else (a_min, a_max)
     if x.dtype.kind in "iu":  # A Python int beyond the range of the dtype limits nothing, and would not convert.
-        low = None if type(low) is int and low < np.iinfo(x.dtype).min else low
-        high = None if type(high) is int and high > np.iinfo(x.dtype).max else high
+        low = None if isinstance(low, int) and low < np.iinfo(x.dtype).min else low
+        high = None if isinstance(high, int) and high > np.iinfo(x.dtype).max else high
     bounds = {side: b for side, b in (("min", low), ("max", high)) if b is not None and b is not NO_VALUE}
     operands = promote("clip", x, *bounds.values())
     if dtype is not None:

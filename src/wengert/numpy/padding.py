@@ -13,7 +13,7 @@ from wengert.arrays.elementwise import floor
 from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.arrays.shaping import broadcast_to, concat, moveaxis
 from wengert.core.dtypes import is_inexact
-from wengert.core.shapes import as_axis, broadcasts_to
+from wengert.core.shapes import as_axis, as_int, broadcasts_to
 from wengert.numpy import reductions
 from wengert.numpy.arguments import as_array, as_inexact
 from wengert.numpy.quantiles import median
@@ -48,19 +48,32 @@ _OPTION_OF_MODE = {
 }
 
 
-def _as_pairs(x: object, ndim: int, argument: str) -> Tensor:
+def _checked_pairs(x: object, ndim: int, argument: str) -> Tensor:
+    """Return `x` as an array that broadcasts to one pair for each axis."""
     pairs = as_array(x, "pad")
     if not broadcasts_to(pairs.shape, (ndim, 2)):
         raise ValueError(f"pad: {argument} must be one number, a pair or {ndim} pairs, but has shape {pairs.shape}")
-    return broadcast_to(pairs, (ndim, 2))
+    return pairs
+
+
+def _flat_integers(x: object) -> list[int]:
+    """Return the numbers in a nested sequence or an array, rounded to Python's integers. A `Size` stays symbolic."""
+    if isinstance(x, int):
+        return [+x]
+    if isinstance(x, list | tuple):
+        return [n for item in x for n in _flat_integers(item)]
+    numbers = as_array(x, "pad").reshape(-1)
+    if is_concrete_on_host(numbers):
+        return list(map(round, numbers.tolist()))
+    return [as_int(n, "pad", "each length") if n.dtype.kind in "iu" else round(n.item()) for n in numbers]
 
 
 def _as_lengths(x: object, ndim: int, argument: str) -> Pairs:
-    """Return an option that decides shapes as Python integers, on whose values `jit` guards."""
-    pairs = _as_pairs(x, ndim, argument)
-    numbers = pairs.tolist() if is_concrete_on_host(pairs) else [[n.item() for n in pair] for pair in pairs]
-    lengths = [[round(before), round(after)] for before, after in numbers]
-    if any(min(pair) < 0 for pair in lengths):
+    """Return an option that decides shapes as Python integers. Under `jit`, they become guards or `Size`s."""
+    shape, numbers = _checked_pairs(x, ndim, argument).shape, _flat_integers(x)
+    positions = np.broadcast_to(np.arange(len(numbers)).reshape(shape), (ndim, 2))
+    lengths = [[numbers[before], numbers[after]] for before, after in positions]
+    if any(n < 0 for pair in lengths for n in pair):
         raise ValueError(f"pad: {argument} must not be negative, but is {x}")
     return lengths
 
@@ -88,7 +101,7 @@ def _statistic_border(mode: str, stat_length: object, shape: tuple[int, ...]) ->
 
 
 def _ramp_border(end_values: object, ndim: int) -> Border:
-    ends = _as_pairs(as_inexact(end_values, "pad"), ndim, "end_values")
+    ends = broadcast_to(_checked_pairs(as_inexact(end_values, "pad"), ndim, "end_values"), (ndim, 2))
 
     def border(x: Tensor, width: int, axis: int, side: int) -> Tensor:
         ramp = linspace(ends[axis, side], as_inexact(x[0], "pad"), width, endpoint=False)
@@ -99,13 +112,13 @@ def _ramp_border(end_values: object, ndim: int) -> Border:
 
 def _odd_border(repeats_edge: bool) -> Border:
     def border(x: Tensor, width: int, axis: int, side: int) -> Tensor:
-        start = 0 if repeats_edge or len(x) == 1 else 1
+        start = 0 if repeats_edge or x.shape[0] == 1 else 1
         rows, filled = x[: width + 1], 0
         # A border that is wider than the array goes on by reflecting the part of the border that is already there.
         while filled < width:
             mirrored = rows[start : start + width - filled][::-1]
             rows = as_array(concat([2 * rows[:1] - mirrored, rows]), "pad", x.dtype)
-            filled += len(mirrored)
+            filled += mirrored.shape[0]
         return rows[:width]
 
     return border

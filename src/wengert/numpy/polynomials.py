@@ -94,8 +94,8 @@ def polyval(p: Polynomial, x: Polynomial) -> Tensor | poly1d:
 def _aligned(caller: str, *polynomials: Polynomial) -> list[Tensor]:
     """Return the polynomials with leading zeros that give them the same length."""
     arrays = [with_leading_axes(x, 1) for x in promote_as_arrays(caller, *map(_unwrap, polynomials))]
-    length = max(map(len, arrays))
-    return [as_array(concat([zeros((length - len(x), *x.shape[1:]), x.dtype), x]), caller) for x in arrays]
+    length = max(x.shape[0] for x in arrays)
+    return [as_array(concat([zeros((length - x.shape[0], *x.shape[1:]), x.dtype), x]), caller) for x in arrays]
 
 
 @overload

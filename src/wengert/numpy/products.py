@@ -14,7 +14,7 @@ from wengert.arrays.arranging import pad
 from wengert.arrays.shaping import expand_dims, moveaxis, permute_dims
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Ints, as_axis, as_int, as_ints
-from wengert.numpy.arguments import Casting, as_array, promote_as_arrays
+from wengert.numpy.arguments import Casting, as_array, have_same_size, promote_as_arrays
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.methods import Order, Out
 from wengert.tensors.operands import ArrayLike
@@ -42,7 +42,7 @@ def dot(a: ArrayLike, b: ArrayLike, out: Out = None) -> Tensor:
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     """Return the dot product of the flattened arrays, with `a` conjugated."""
     x, y = promote_as_arrays("vdot", a, b)
-    if x.size != y.size:
+    if not have_same_size(x, y):
         raise ValueError(f"vdot: shapes {x.shape} and {y.shape} must have the same number of elements")
     return products.dot(x.reshape(-1).conj(), y.reshape(-1))
 

@@ -14,6 +14,7 @@ from types import FunctionType, ModuleType
 
 import numpy as np
 
+from wengert.core.dtypes import SCALAR_DTYPES
 from wengert.numpy.ufuncs import ufunc
 from wengert.numpy.wrapping import numpy_function
 from wengert.tensors.tensor import Tensor
@@ -53,7 +54,7 @@ def _is_pure_value(x: object, elementwise: bool, depth: int) -> bool:
         return False
     if isinstance(x, Tensor):
         return not (elementwise and x.ndim)
-    if x is None or x is abs or type(x) in (bool, int, float, complex) or isinstance(x, np.number):
+    if x is None or x is abs or type(x) in SCALAR_DTYPES or isinstance(x, np.number):
         return True
     if isinstance(x, ModuleType):
         return x is np or x.__name__ in _NAMESPACES

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from wengert.core.sizes.numbers import pin
 from wengert.numpy.arguments import as_array
 from wengert.tensors.tensor import Tensor
 from wengert.utils.packages import is_library, module_of
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 def _returning_tensors(draw: Callable[..., object], is_method: bool = False) -> Callable[..., object]:
     @functools.wraps(draw)
     def wrapper(*args: object, **kwargs: object) -> object:
-        result = draw(*args, **kwargs)
+        result = draw(*map(pin, args), **{name: pin(x) for name, x in kwargs.items()})  # NumPy needs real ints.
         # SciPy, and NumPy's own methods, draw from a generator that they are given, and need NumPy's arrays.
         is_for_user = not (is_method and is_library(module_of(sys._getframe(1))))
         is_numeric = isinstance(result, np.ndarray) and result.dtype.kind in "biufc" and result is not kwargs.get("out")

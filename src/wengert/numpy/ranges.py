@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, SupportsIndex, cast, overload
 
 import numpy as np
@@ -12,29 +12,53 @@ from wengert.arrays.elementwise import where
 from wengert.arrays.nn_primitives import raise_if, with_derivative_of
 from wengert.arrays.shaping import moveaxis
 from wengert.core.devices import DeviceLike
-from wengert.core.dtypes import DTypeLike, as_dtype, float64, is_inexact
+from wengert.core.dtypes import DType, DTypeLike, as_dtype, float64, int64, is_inexact
 from wengert.core.shapes import as_axis, as_int, broadcast_shapes, checked_shape
-from wengert.numpy.arguments import as_array, promote, with_leading_axes
+from wengert.core.sizes.numbers import Size, SymbolicFloat, pin
+from wengert.numpy.arguments import as_array, from_value, promote, with_leading_axes
 from wengert.numpy.elementwise import log10, power
 from wengert.numpy.wrapping import numpy_function
+from wengert.ops import pointwise
+from wengert.ops.indexing import size_from_data
+from wengert.ops.ordering import iota
 from wengert.tensors.numpy_tensor import NumPyTensor, as_class, common_dtype
-from wengert.tensors.operands import ArrayLike
+from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.reading import static_values
 from wengert.tensors.tensor import Tensor, wrap
 
 __all__ = ["arange", "geomspace", "linspace", "logspace"]
 
+_USE_LINSPACE = "use linspace instead"
+
 
 def static_number(x: object, caller: str, argument: str) -> complex | np.generic:
-    """Return a number on which the size of a result depends. Under `jit`, it becomes a guard."""
+    """Return a number on which the size of a result depends. Under `jit`, a traced number becomes a guard."""
     if isinstance(x, Tensor | np.ndarray):
         if x.ndim:
             raise TypeError(f"{caller}: {argument} must be one number, not an array of shape {x.shape}; see linspace")
-        values = static_values(x, caller, "use linspace instead") if isinstance(x, Tensor) else x
+        values = static_values(x, caller, _USE_LINSPACE) if isinstance(x, Tensor) else x
         x = values.item() if isinstance(x, Tensor) and x._weak_dtype is not None else values[()]
     if not isinstance(x, int | float | complex | np.generic):
         raise TypeError(f"{caller}: {argument} must be a number, not {x!r:.60}")
     return x
+
+
+def range_bounds(bounds: Sequence[object], caller: str) -> list[complex | np.generic]:
+    """Return the start, stop and step of a range as numbers. If all are integers, traced ones may become `Size`s."""
+    if all(isinstance(x, int) or (isinstance(x, Tensor) and x.dtype == int64 and not x.ndim) for x in bounds):
+        return [x if isinstance(x, int) else size_from_data(to_value(x, caller), caller, _USE_LINSPACE) for x in bounds]
+    return [static_number(x, caller, name) for x, name in zip(bounds, ("start", "stop", "step"), strict=True)]
+
+
+def _range_values(numbers: Sequence[complex | np.generic], dtype: DType | None) -> Tensor:
+    """Return `numpy.arange(*numbers)`. Symbolic numbers are pinned unless `wg.arange` is sure to give that result."""
+    types = set(map(type, numbers))
+    is_integer_range = types <= {int, Size} and dtype in (None, int64, float64, np.int32, np.float32)
+    is_float_range = types <= {int, Size, float, SymbolicFloat} and dtype in (None, float64)
+    if types & {Size, SymbolicFloat} and (is_integer_range or is_float_range):
+        return creation.arange(*cast("tuple[float, float, float]", numbers), dtype=dtype)
+    values = cast("Callable[..., np.ndarray]", np.arange)(*map(pin, numbers), dtype=dtype)
+    return wrap(values.view(as_dtype(values.dtype, "arange")))
 
 
 @numpy_function
@@ -49,24 +73,23 @@ def arange(
 ) -> Tensor:
     """Return the numbers from `start` up to but excluding `stop`, in steps of `step`. `arange(n)` counts from 0.
 
-    The result is differentiable with respect to `start` and `step`. All three numbers decide its size, so `jit` guards
-    on their values, and `vmap` cannot map over them.
+    The result is differentiable with respect to `start` and `step`. All three numbers decide its size, so `vmap` cannot
+    map over them, and `jit` guards on the value of a traced float.
     """
     if stop is None:
         start, stop = None, start
     if stop is None:
         raise TypeError("arange: pass at least stop, as in arange(5)")
     given = {"start": 0 if start is None else start, "stop": stop, "step": 1 if step is None else step}
-    numbers = [static_number(x, "arange", name) for name, x in given.items()]
+    numbers = range_bounds(list(given.values()), "arange")
     if numbers[2] == 0:
         raise ZeroDivisionError("arange: step must not be zero")
     target = None if dtype is None else as_dtype(dtype, "arange")
-    values = cast("Callable[..., np.ndarray]", np.arange)(*numbers, dtype=target)
-    result = as_class(wrap(values.view(as_dtype(values.dtype, "arange"))), NumPyTensor)
+    result = as_class(_range_values(numbers, target), NumPyTensor)
     if is_inexact(result.dtype) and any(isinstance(x, Tensor) and is_inexact(x.dtype) for x in (start, step)):
         # The formula supplies only the derivative, because NumPy rounds differently.
         first, spacing = (as_array(given[name], "arange", result.dtype) for name in ("start", "step"))
-        result = with_derivative_of(result, first + spacing * creation.arange(len(result), dtype=result.dtype))
+        result = with_derivative_of(result, first + spacing * creation.arange(result.size, dtype=result.dtype))
     return result if device is None else result.to(device)
 
 
@@ -80,7 +103,7 @@ def _as_count(num: SupportsIndex, caller: str) -> int:
 def _points(first: Tensor, last: Tensor, count: int, endpoint: bool, caller: str) -> tuple[Tensor, Tensor | float]:
     """Return evenly spaced points along a new first axis, and their spacing, which is NaN if there is none."""
     ndim = len(broadcast_shapes(caller, first.shape, last.shape))
-    indices = as_array(np.arange(count).reshape(count, *[1] * ndim), caller, first.dtype)
+    indices = from_value(pointwise.cast(iota((count, *[1] * ndim)), first.dtype))
     span, intervals = last - first, count - bool(endpoint)
     if intervals <= 0:
         return indices * span + first, np.nan

@@ -49,7 +49,7 @@ def associative_scan(combine: Combine, x: Tensor, segments: Tensor | None = None
 
 def scan_in_order(combine: Combine, x: Tensor) -> Tensor:
     """Return the running reduction of `x`, one row after another."""
-    if len(x) < 2:
+    if x.shape[0] < 2:
         return x.clone()
 
     def step(total: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The distinct elements of an array, and the operations on arrays as sets.
 
-Except for `isin`, the size of the result depends on the values, so `jit` guards on it and `vmap` cannot batch the
-arguments. The gradient of a distinct element goes to its first occurrence.
+Except for `isin`, the size of the result depends on the values, so `jit` guards on it or makes it symbolic, and
+`vmap` cannot batch the arguments. The gradient of a distinct element goes to its first occurrence.
 """
 
 from __future__ import annotations
@@ -55,8 +55,8 @@ def _row_order(rows: Tensor) -> Tensor:
         order = lexicographic_order(keys)
         minor, major = (_differs_from_previous(take_along_axis(key, order), equal_nan=True) for key in keys)
         columns = zeros(order.shape, dtype=int64)
-        columns[arange(len(order))[:, None], order[:, 1:]] = cumulative_sum(minor | major, axis=1, dtype=int64)
-    return lexicographic_order(columns[::-1]) if len(columns) else arange(len(rows))
+        columns[arange(order.shape[0])[:, None], order[:, 1:]] = cumulative_sum(minor | major, axis=1, dtype=int64)
+    return lexicographic_order(columns[::-1]) if len(columns) else arange(rows.shape[0])
 
 
 def _distinct(x: Tensor, equal_nan: bool = True) -> Tensor:

@@ -15,6 +15,7 @@ from wengert.arrays.nn_primitives import is_concrete_on_host
 from wengert.core import shapes
 from wengert.core.dtypes import int64
 from wengert.core.shapes import Ints, Shape, as_axes, as_axis, as_int, as_ints, as_shape, broadcasts_to
+from wengert.core.sizes.numbers import Size, Symbolic
 from wengert.core.values import Value
 from wengert.numpy.arguments import as_array, require_ndim, with_leading_axes
 from wengert.numpy.wrapping import numpy_function
@@ -38,8 +39,8 @@ def shape(a: ArrayLike) -> Shape:
     """Return the size of each axis of `a`."""
     if isinstance(a, Cell):
         return a.shape
-    has_tensors = any(isinstance(item, Cell) for item in flatten_for_promotion([a]))
-    return as_array(a, "shape").shape if has_tensors else np.shape(cast("np.ndarray", a))
+    is_plain_data = not any(isinstance(item, Cell | Symbolic) for item in flatten_for_promotion([a]))
+    return np.shape(cast("np.ndarray", a)) if is_plain_data else as_array(a, "shape").shape
 
 
 def ndim(a: ArrayLike) -> int:
@@ -246,8 +247,8 @@ def roll(a: ArrayLike, shift: ArrayLike, axis: Ints | None = None) -> Tensor:
     `shift` may be traced, so `vmap` can batch it, and `jit` does not compile again for a new one.
     """
     array = as_array(a, "roll")
-    if type(shift) is int:
-        return arranging.roll(array, shift, axis)
+    if type(shift) in (int, Size):
+        return arranging.roll(array, cast("int", shift), axis)
     shifts = as_array(shift, "roll", int64)
     if shifts.ndim > 1:
         raise ValueError(f"roll: shift must be a number or a vector, but has shape {shifts.shape}")
@@ -290,11 +291,14 @@ def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Tensor:
 
     `repeats` decides the shape of the result, so `vmap` cannot batch it.
     """
+    array = with_leading_axes(as_array(a, "repeat"), 1)
+    if type(repeats) in (int, Size):
+        return arranging.repeat(array, repeats, axis)
     counts = as_array(repeats, "repeat")
     # NumPy truncates Python's floats here, but rejects an array of floats.
     if counts.dtype.kind == "b" or not (counts.ndim and isinstance(repeats, Cell | np.ndarray)):
         counts = counts.astype(int64)
-    return arranging.repeat(with_leading_axes(as_array(a, "repeat"), 1), counts, axis)
+    return arranging.repeat(array, counts, axis)
 
 
 def _count_leading_false(flags: Tensor) -> int:
@@ -315,7 +319,7 @@ def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Ints | None = None) -> T
         flags = is_nonzero.any(tuple(other for other in range(array.ndim) if other != dim))
         if static_values(flags.any(), "trim_zeros"):
             start = _count_leading_false(flags) if "f" in sides else 0
-            window[dim] = slice(start, len(flags) - _count_leading_false(flags[::-1]) if "b" in sides else None)
+            window[dim] = slice(start, flags.size - _count_leading_false(flags[::-1]) if "b" in sides else None)
         else:
             window[dim] = slice(0)
     if isinstance(filt, list | tuple) and array.ndim == 1:

@@ -93,8 +93,9 @@ def lexsort(keys: Iterable[ArrayLike], axis: int = -1) -> Tensor:
     arrays = [as_array(key, "lexsort") for key in keys]
     if not arrays:
         raise TypeError("lexsort: keys is empty; pass a sequence of one or more arrays")
-    if len(shapes := list(dict.fromkeys(key.shape for key in arrays))) > 1:
-        raise ValueError(f"lexsort: all keys must have one shape, but got {shapes[0]} and {shapes[1]}")
+    for key in arrays[1:]:
+        if key.shape != arrays[0].shape:
+            raise ValueError(f"lexsort: all keys must have one shape, but got {arrays[0].shape} and {key.shape}")
     if not arrays[0].ndim and axis in (0, -1):
         return zeros((), dtype=int64)
     return lexicographic_order(arrays, as_axis(axis, arrays[0].ndim, "lexsort"))
@@ -117,8 +118,8 @@ def _check_partition(x: Tensor, kth: ArrayLike, axis: int, kind: str, caller: st
         raise ValueError(f"{caller}: kth must be one integer or a vector of them, not {kth!r:.60}")
     positions, size = as_indices(positions, caller, "kth"), x.shape[axis]
     if x.size:
-        message = f"{caller}: kth {{}} is out of range for axis {axis} of shape {x.shape}"
-        check_in_range(positions, size - 1, ValueError, message, caller, first=-size)
+        message = f"{caller}: kth {{}} is out of range for axis {axis} of shape {{}}"
+        check_in_range(positions, size - 1, ValueError, message, caller, first=-size, details=[x.shape])
 
 
 @numpy_function
@@ -181,8 +182,8 @@ def searchsorted(
         order = as_indices(sorter, caller, "sorter")
         if order.shape != table.shape:
             raise ValueError(f"{caller}: sorter must have the shape of a, {table.shape}, not {order.shape}")
-        message = f"{caller}: sorter has the index {{}}, which is out of range for shape {table.shape}"
-        table = table[check_in_range(order, table.size - 1, ValueError, message, caller)]
+        message = f"{caller}: sorter has the index {{}}, which is out of range for shape {{}}"
+        table = table[check_in_range(order, table.size - 1, ValueError, message, caller, details=[table.shape])]
     return (_search_by_merging if table.dtype.kind == "c" else sorting.searchsorted)(table, queries, side)
 
 
@@ -197,4 +198,4 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
     ascends, descends = (edges[:-1] < edges[1:]).any(), (edges[:-1] > edges[1:]).any()
     raise_if(ascends & descends, "digitize: bins must either ascend or descend; sort them")
     indices = searchsorted(where(descends, edges[::-1], edges), values, "left" if right else "right")
-    return where(descends, len(edges) - indices, indices)
+    return where(descends, edges.shape[0] - indices, indices)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from typing import Literal, overload
 
-import numpy as np
-
 from wengert.arrays import elementwise as ew
 from wengert.arrays.creation import full, zeros
 from wengert.arrays.nn_primitives import raise_if
 from wengert.arrays.shaping import broadcast_to, concat, permute_dims
 from wengert.core.dtypes import DTypeLike, as_dtype, float64, is_inexact, real_of
 from wengert.core.shapes import as_axes
-from wengert.numpy.arguments import as_array
+from wengert.numpy.arguments import as_array, from_value
 from wengert.numpy.wrapping import numpy_function
+from wengert.ops.ordering import iota
 from wengert.tensors.numpy_tensor import common_dtype
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Axes, Tensor
@@ -88,7 +87,7 @@ def _variables(m: ArrayLike, y: ArrayLike | None, rowvar: bool, dtype: DTypeLike
     first, *others = [as_array(x if x.ndim == 2 else x.reshape(1, x.size), caller, target) for x in arrays]
     if not rowvar:
         first = first.T if arrays[0].ndim == 2 else first
-        others = [x.T if len(x) != 1 else x for x in others]
+        others = [x.T if x.shape[0] != 1 else x for x in others]
     if others and first.shape[1] != others[0].shape[1]:
         raise ValueError(f"{caller}: shapes {shapes} have different numbers of observations; check rowvar")
     return as_array(concat([first, *others]), caller) if others else first
@@ -108,7 +107,7 @@ def _observation_weights(weights: ArrayLike | None, count: int, argument: str) -
 
 def _covariance(data: Tensor, ddof: float, frequencies: Tensor | None, importances: Tensor | None) -> Tensor:
     """Return the covariance matrix of the rows of `data`."""
-    if not len(data):
+    if not data.shape[0]:
         return zeros((0, 0))
     factors = [w for w in (frequencies, importances) if w is not None]
     if factors:
@@ -158,7 +157,7 @@ def cov(
         message = "cov: fweights must be whole numbers; pass other weights as aweights"
         raise_if((frequencies != ew.round(frequencies)).any(), message, TypeError)
     matrix = _covariance(data, (0 if bias else 1) if ddof is None else ddof, frequencies, importances)
-    return matrix[0, 0] if len(matrix) == 1 else matrix
+    return matrix[0, 0] if matrix.shape[0] == 1 else matrix
 
 
 @numpy_function
@@ -167,9 +166,9 @@ def corrcoef(
 ) -> Tensor:
     """Return the matrix of Pearson's correlation coefficients. The arguments are those of `cov`."""
     matrix = _covariance(_variables(x, y, rowvar, dtype, "corrcoef"), 1, None, None)
-    if len(matrix) == 1:
+    if matrix.shape[0] == 1:
         return matrix[0, 0] / matrix[0, 0]
-    diagonal = np.arange(len(matrix))
+    diagonal = from_value(iota(matrix.shape[:1]))
     scales = ew.sqrt(matrix[diagonal, diagonal].real)
     coefficients = matrix / scales[:, None] / scales
     # Rounding can push a coefficient past 1. The excess is removed as a constant, which keeps every derivative.

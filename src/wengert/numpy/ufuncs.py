@@ -241,10 +241,10 @@ class ufunc(Generic[ResultT]):  # noqa: N801
                 combined = self._combine(total, rows[n])
                 return combined if mask is None else elementwise.where(mask[n], combined, total)
 
-            return as_array(fori_loop(0, len(rows), step, first) if len(rows) else first, self.__name__)
+            return as_array(fori_loop(0, rows.shape[0], step, first) if rows.shape[0] else first, self.__name__)
         if mask is not None and neutral is not None:
             rows = elementwise.where(mask, rows, neutral)
-        if first is not None and not len(rows):
+        if first is not None and not rows.shape[0]:
             return first
         reduce = self._fast_reduce(rows)
         total = reduce(rows, 0) if reduce else scans.reduce_pairwise(self._combine, rows)
@@ -361,7 +361,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
             values[positions[n]] = cast("Tensor", self(values[positions[n]], *[x[n] for x in operands]))
             return values
 
-        return as_array(fori_loop(0, len(positions), step, flat), self.__name__)
+        return as_array(fori_loop(0, positions.size, step, flat), self.__name__)
 
 
 @cache

@@ -20,7 +20,7 @@ __all__ = ["bartlett", "blackman", "hamming", "hanning", "kaiser"]
 
 def _window(M: float, profile: Callable[[Tensor], Tensor]) -> Tensor:
     """Return `profile` at `M` evenly spaced points from -1 to 1. A window of one point is 1."""
-    count = float(M)
+    count = M if isinstance(M, int) else float(M)
     if count <= 1:
         return ones(int(count == 1))
     return profile(arange(1 - count, count, 2, dtype=float64) / (count - 1))

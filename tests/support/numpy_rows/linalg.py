@@ -5,6 +5,7 @@ from operator import attrgetter
 
 import numpy
 
+import wengert.numpy
 from tests.support.numpy_rows import NumPyRow
 
 DTYPES = ("float64", "float32", "int8", "complex128")
@@ -26,7 +27,8 @@ def row(name, cases, *args, dtypes=DTYPES, prepare=lambda x: x, finish=lambda x:
 
 def dominant(a):
     """Return `a` with a large diagonal, which makes it invertible, and makes either triangle positive definite."""
-    return a + numpy.diag(12 + 9 * numpy.arange(a.shape[-1])).astype(a.dtype)
+    np = numpy if isinstance(a, numpy.ndarray) else wengert.numpy  # NumPy itself would pin a symbolic size.
+    return a + np.diag(12 + 9 * np.arange(a.shape[-1])).astype(a.dtype)
 
 
 def without_phases(factors):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from wengert.arrays.shaping import moveaxis
 from wengert.core.shapes import Ints, as_axis, as_ints, as_shape
 from wengert.numpy.arguments import as_array
 from wengert.numpy.shapes import ReadOnlyView
 from wengert.numpy.wrapping import numpy_function
 from wengert.ops.indexing import selection
+from wengert.ops.ordering import iota
 from wengert.tensors.operands import ArrayLike
 from wengert.tensors.tensor import Tensor
 
@@ -34,6 +33,6 @@ def sliding_window_view(
     for dim, size in zip(axes, sizes, strict=True):
         if size > windows.shape[dim]:
             raise ValueError(f"{caller}: window_shape {sizes} does not fit along axis {dim} of shape {shape}")
-        positions = np.arange(windows.shape[dim] - size + 1)[:, None] + np.arange(size)
+        positions = iota((windows.shape[dim] - size + 1, 1)) + iota((size,))
         windows = moveaxis(windows._view(selection(windows.shape, [*[slice(None)] * dim, positions])), dim + 1, -1)
     return windows if writeable else windows._view(ReadOnlyView(windows.shape, caller))
