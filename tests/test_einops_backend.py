@@ -57,4 +57,4 @@ def test_one_dynamic_trace_serves_all_sizes():
     for shape in [(4, 3, 2), (6, 5, 7)]:
         x = np.random.default_rng(0).normal(size=shape)
         assert_same(compiled(wg.asarray(x)), f(x))
-    assert "trace 1" in compiled.explain() and "trace 2" not in compiled.explain()
+    assert compiled.explain().count("\n  trace ") == 1
