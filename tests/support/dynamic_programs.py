@@ -97,7 +97,7 @@ def random_step(rng, name, pools, numbers):
     """Return a step of the function `name` and its result for each pool, or None if no operands suit it."""
     count = len(pools[0])
     for _ in range(8):
-        x = rng.randrange(max(count - 3, 0) if rng.random() < 0.7 else 0, count)
+        x = (count - 1 if count > 3 else 0) if rng.random() < 0.6 else rng.randrange(count)
         partners = [y for y in range(count) if all(broadcasts_to(pool[y].shape, pool[x].shape) for pool in pools)]
         step = Step(name, rng.randrange(2**32), (x, rng.choice(partners), rng.randrange(count)))
         try:
@@ -121,8 +121,10 @@ def random_dynamic_program(rng, dtype, has_computed_sizes):
     pools, numbers = [list(map(wg.asarray, call[:3])) for call in calls], [call[3] for call in calls]
     names = dynamic_steps.names_for(dtype, has_computed_sizes)
     steps, length = [], rng.randrange(2, 9)
+    # An argument's axis of size 0 or 1 is static, so these first steps bring such sizes into generic code.
+    first_names = rng.choice([names, ["shortened"], ["traced_slice", "masked"] if has_computed_sizes else names])
     while len(steps) < length:
-        if found := random_step(rng, rng.choice(names), pools, numbers):
+        if found := random_step(rng, rng.choice(names if steps else first_names), pools, numbers):
             steps.append(found[0])
             for pool, result in zip(pools, found[1], strict=True):
                 pool.append(result)

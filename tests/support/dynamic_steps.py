@@ -96,6 +96,11 @@ def sliced(o):
     return o.x[tuple(map(part, o.x.shape))]
 
 
+def shortened(o):
+    """Leave 0 or 1 elements of the shortest dynamic axes."""
+    return o.x[tuple(o.rng.choice([slice(None), slice(1, None), slice(2, None), slice(n // 3)]) for n in o.x.shape)]
+
+
 def indexed(o):
     axis = o.filled_axis()
     return o.x[along(axis, o.rng.choice([0, -1, o.x.shape[axis] // 2, o.number % o.x.shape[axis]]))]
@@ -177,7 +182,7 @@ def scattered(o):
     return x
 
 
-MOVES = [sliced, sliced, indexed, transposed, reshaped, joined, padded, rolled, repeated, triangle, selected]
+MOVES = [sliced, shortened, indexed, transposed, reshaped, joined, padded, rolled, repeated, triangle, selected]
 MOVES += [gathered, written, scattered]
 
 
