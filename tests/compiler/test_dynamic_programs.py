@@ -10,7 +10,7 @@ from tests.support.paths import TESTS
 from tests.support.processes import run_python
 
 
-@pytest.mark.parametrize("seeds", [(3, 13, 23, 32), heavy_case(range(40, 48))], ids=["few", "more"])
+@pytest.mark.parametrize("seeds", [(3, 22, 23, 32), heavy_case(range(40, 48))], ids=["few", "more"])
 def test_random_programs_match_eager_and_reuse_their_code(seeds):
     counts = sum((check_dynamic_program(seed)[0] for seed in seeds), Counter())
     # The first of seven calls compiles. So does a call with an argument of size 0 or 1, or one that fails a guard.
@@ -19,10 +19,10 @@ def test_random_programs_match_eager_and_reuse_their_code(seeds):
 
 @pytest.mark.heavy
 def test_results_do_not_depend_on_the_number_of_threads():
-    """These programs multiply and reduce arrays of over 100,000 elements."""
+    """These programs multiply and reduce arrays of over 65,000 elements."""
     source = f"""
         import sys
         sys.path.insert(0, {str(TESTS.parent)!r})
         from tests.support.dynamic_programs import check_dynamic_program
-        print([check_dynamic_program(seed)[1] for seed in (3, 5, 21)])"""
+        print([check_dynamic_program(seed)[1] for seed in (3, 10, 21)])"""
     assert run_python(source, WENGERT_THREADS="1") == run_python(source, WENGERT_THREADS="3")

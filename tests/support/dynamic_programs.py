@@ -186,6 +186,7 @@ def check_dynamic_program(seed, device=None, runs=RUNS):
     """
     rng = random.Random(seed)
     use, dtype = rng.choice(list(USES)), rng.choice([np.float64, np.float64, np.float32])
+    dtype = dtype if device is None else np.float32  # WebGPU has no math library for float64.
     program, calls = random_dynamic_program(rng, dtype, has_computed_sizes=use != "vmap outside")
     traces = []
 
