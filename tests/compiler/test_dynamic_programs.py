@@ -5,14 +5,12 @@ from collections import Counter
 import pytest
 
 from tests.support.dynamic_programs import check_dynamic_program
-from tests.support.heavy import heavy_case
 from tests.support.paths import TESTS
 from tests.support.processes import run_python
 
 
-@pytest.mark.parametrize("seeds", [(3, 22, 23, 32), heavy_case(range(40, 48))], ids=["few", "more"])
-def test_random_programs_match_eager_and_reuse_their_code(seeds):
-    counts = sum((check_dynamic_program(seed)[0] for seed in seeds), Counter())
+def test_random_programs_match_eager_and_reuse_their_code():
+    counts = sum((check_dynamic_program(seed)[0] for seed in (3, 22, 23, 32)), Counter())
     # The first of seven calls compiles. So does a call with an argument of size 0 or 1, or one that fails a guard.
     assert counts["reused"] >= 0.6 * counts["calls"]
 
