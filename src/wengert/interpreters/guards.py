@@ -29,6 +29,7 @@ from wengert.core.sizes.substitution import evaluate_sizes, map_sizes
 from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
 from wengert.interpreters.recording import detached
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
+from wengert.ops import elementwise as ew
 from wengert.ops.exchange import Exchange
 from wengert.ops.gathering import BoundsCheck
 from wengert.ops.pointwise import FLOATS, Cast, Elementwise, cast, imag, real
@@ -48,15 +49,15 @@ def _identity(size: int) -> int:
     return size
 
 
-# The integer ops that have a counterpart on sizes, by name.
-_SIZE_ARITHMETIC: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "negative": operator.neg,
-    "positive": _identity,
+# The integer ops that have a counterpart on sizes.
+_SIZE_ARITHMETIC: dict[Elementwise, Callable[..., int]] = {
+    ew.add: operator.add,
+    ew.subtract: operator.sub,
+    ew.multiply: operator.mul,
+    ew.floor_divide: operator.floordiv,
+    ew.remainder: operator.mod,
+    ew.negative: operator.neg,
+    ew.positive: _identity,
 }
 
 
@@ -95,7 +96,7 @@ class GuardingInterpreter(StagingInterpreter):
             Each has a function that guards the array's contents in that case.
         scope: The scope of the trace's symbols, or None if all sizes are static.
         known_sizes: The values of the first sizes that depend on data. Like `path`, they come from a compiled program.
-        size_guards: The positions in the path of the guards on traced integers that are used as sizes.
+        size_positions: The positions in the path of the guards on traced integers that are used as sizes.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class GuardingInterpreter(StagingInterpreter):
         super().__init__(name, is_jit)
         self.scope = scope
         self.known_sizes = known_sizes
-        self.size_guards: list[int] = []
+        self.size_positions: list[int] = []
         self._sizes: dict[Atom, int] = {}  # The size that each integer variable has been converted to.
         self._computed_sizes: list[Var] = []  # The variables that have a symbol of their own.
         self.path = path
@@ -158,7 +159,7 @@ class GuardingInterpreter(StagingInterpreter):
         if self.scope is not None:
             return resolve(self._size_of_atom(self.atom(x), _MAX_SIZE_EXPRESSION_DEPTH))
         if isinstance(x, StagingTracer):
-            self.size_guards.append(len(self.outcomes))
+            self.size_positions.append(len(self.outcomes))
         return super().size_of(x)
 
     def _size_of_atom(self, atom: Atom, depth: int) -> int:
@@ -179,7 +180,8 @@ class GuardingInterpreter(StagingInterpreter):
         op, args, _ = equation
         if isinstance(op, SizeValue):
             return op.size
-        function = _identity if isinstance(op, Cast | BoundsCheck) else _SIZE_ARITHMETIC.get(op.name)
+        arithmetic = _SIZE_ARITHMETIC.get(op) if isinstance(op, Elementwise) else None
+        function = _identity if isinstance(op, Cast | BoundsCheck) else arithmetic
         if function is None or any(arg.type.shape or arg.type.dtype.kind not in "iu" for arg in args):
             return None
         if function in (operator.floordiv, operator.mod) and not (isinstance(args[1], Literal) and args[1].value):

@@ -11,7 +11,7 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import known_at_most
+from wengert.core.sizes.numbers import guard_at_most
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
@@ -240,7 +240,7 @@ def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
     Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
     """
     count = math.prod(broadcast_shapes("index", *[i.shape for i in indices]))
-    dtype = compute_dtype(x.dtype) if known_at_most(count, _MANY_UPDATES) else accumulation_dtype(x.dtype)
+    dtype = compute_dtype(x.dtype) if guard_at_most(count, _MANY_UPDATES) else accumulation_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
 

@@ -21,7 +21,7 @@ from wengert.arrays.elementwise import where
 from wengert.arrays.shaping import stack
 from wengert.core import tree
 from wengert.core.devices import CPU
-from wengert.core.dtypes import compute_dtype, float32
+from wengert.core.dtypes import DType, compute_dtype, float32
 from wengert.core.tree import Tree
 from wengert.core.values import Value
 from wengert.interpreters.recording import detached
@@ -132,6 +132,7 @@ def _update_flat(
     rule: UpdateRule,
     structure: tree.Structure,
     flags: Sequence[bool | None],
+    weak_dtype: DType,
     slot_names: Sequence[str],
     numbers: Tensor,
     gradient: Tensor,
@@ -143,7 +144,7 @@ def _update_flat(
     The options are a tree with this `structure`. Its leaves are `flags`, with the next of `numbers` for each None.
     """
     tag = thread_state.frame.tag
-    scalars = (TracedNumber.from_value(to_value(numbers[n], "step"), tag, default_float()) for n in range(len(flags)))
+    scalars = (TracedNumber.from_value(to_value(numbers[n], "step"), tag, weak_dtype) for n in range(len(flags)))
     options = tree.unflatten(structure, [next(scalars) if flag is None else flag for flag in flags])
     slot_shape = (2, *x.shape) if x.dtype.kind == "c" else x.shape
     slots = {
@@ -154,8 +155,10 @@ def _update_flat(
 
 
 @cache
-def _compiled_rule(rule: UpdateRule, structure: tree.Structure, flags: tuple[bool | None, ...]) -> DirectJit:
-    return DirectJit(partial(_update_flat, rule, structure, flags), "step")
+def _compiled_rule(
+    rule: UpdateRule, structure: tree.Structure, flags: tuple[bool | None, ...], weak_dtype: DType
+) -> DirectJit:
+    return DirectJit(partial(_update_flat, rule, structure, flags, weak_dtype), "step")
 
 
 class _ParameterLaunch(NamedTuple):
@@ -185,7 +188,9 @@ def _launch_for_each_parameter(frame: Frame, rule: UpdateRule, groups: Sequence[
     parameters: list[_ParameterLaunch] = []
     for lr, options, operands in groups:
         leaves, structure = tree.flatten(options | {"lr": lr.item()})
-        compiled = _compiled_rule(rule, structure, tuple([x if type(x) is bool else None for x in leaves]))
+        compiled = _compiled_rule(
+            rule, structure, tuple([x if type(x) is bool else None for x in leaves]), default_float()
+        )
         numbers = np.array([x for x in leaves if type(x) is not bool], np.float64)
         for x, gradient, slots in operands:
             cells: list[Cell] = [x, *slots.values()]

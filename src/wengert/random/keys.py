@@ -12,7 +12,7 @@ from wengert.arrays.indexing import as_index_array
 from wengert.arrays.shaping import stack
 from wengert.core.dtypes import DType, uint32, uint64
 from wengert.core.shapes import Ints, Shape, as_shape
-from wengert.core.sizes.numbers import known_at_most
+from wengert.core.sizes.numbers import guard_at_most
 from wengert.core.values import Value
 from wengert.ops.ordering import Iota
 from wengert.ops.threefry import threefry
@@ -52,7 +52,7 @@ def cipher_inputs(key: Tensor, shape: Shape) -> list[Value]:
     """
     key = wrap(place(to_value(key, "random")))
     counter = wrap(Iota(shape)(to_value(key, "random")))
-    fits_one_word = known_at_most(math.prod(shape), 2**32)
+    fits_one_word = guard_at_most(math.prod(shape), 2**32)
     high, low = (0, counter.astype(uint32)) if fits_one_word else _high_and_low_words(counter)
     return _threefry_operands(key.reshape(*key.shape[:-1], *[1] * len(shape), 2), high, low)
 

@@ -368,6 +368,22 @@ class TestSizesFromData:
         assert len(counted.calls) == 1
         assert "1 updates in place" in compiled.explain()
 
+    def test_a_guard_that_involves_a_count_also_checks_the_arguments(self):
+        def f(x):
+            kept = x[x.sum(1) > 0]
+            return kept.sum() * (2 if kept.shape[0] and kept.size == 6 * kept.shape[0] else 1)
+
+        assert count_traces(f, lambda n: [np.ones((3, n))], [6, 7, 6, 5]) == 2
+
+    def test_a_users_function_is_not_taken_for_the_op_of_the_same_name(self):
+        @wg.custom_jvp
+        def add(a, b):
+            return a + 2 * b
+
+        add.defjvp(lambda primals, tangents: (add(*primals), add(*tangents)))
+        f = wg.jit(lambda x, i, j: x[: add(i, j)], dynamic=True)
+        assert f(wg.arange(9), wg.tensor(1), wg.tensor(2)).tolist() == [0, 1, 2, 3, 4]
+
     def test_callbacks_run_once_when_a_guard_on_a_count_fails(self):
         seen = []
 

@@ -450,8 +450,9 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
     buffer = Buffer(dtype, 1)  # A placeholder: planning needs only the dtype and the strides.
     a, b = (Access(buffer, 0, tuple(n // dtype.itemsize for n in strides)) for strides in (a_strides, b_strides))
     step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
-    call = gemm.plan_call(gemm.Product.of(step), toolchain.host_target(), threads.active_count())
+    product, target = gemm.Product.of(step), toolchain.host_target()
+    call = gemm.plan_call(product, target, threads.active_count())
     calls = [_KernelCall(call.function, call.tasks, (0, 1, 2, 3), [0, 0, 0, 0, *call.late_arguments])]
-    if call.sum_function is not None:
-        calls.append(calls[0]._replace(function=call.sum_function, tasks=1))
+    if (sum_function := gemm.sum_function_for(product, target)) is not None:
+        calls.append(calls[0]._replace(function=sum_function, tasks=1))
     return _prepare_launch(calls, [ArrayType(shape, dtype), ArrayType((gemm.scratch_bytes(),), uint8)], call)

@@ -36,11 +36,10 @@ _NO_OFFSET = np.zeros(1, int64)
 
 
 class GemmCall(NamedTuple):
-    """The kernels for one product, and their arguments other than the pointers to A, B, the result and scratch memory.
+    """The kernel for one product, and its arguments other than the pointers to A, B, the result and scratch memory.
 
     Attributes:
         function: The kernel that multiplies, which runs `tasks` times.
-        sum_function: If the product is cut into chunks, the kernel that then runs once, with the same arguments.
         offset_tables: Three tables of byte offsets, one after the other: of A and B for each product in the batch, of
             the rows of A, and of the runs of A.
         late_arguments: The addresses of the three tables, and then the `GemmArguments`.
@@ -48,7 +47,6 @@ class GemmCall(NamedTuple):
 
     function: int
     tasks: int
-    sum_function: int | None
     offset_tables: np.ndarray
     late_arguments: Sequence[int]
 
@@ -81,7 +79,10 @@ def scratch_bytes() -> int:
 
 
 def sum_function_for(product: Product, target: Target) -> int | None:
-    """Return the kernel that adds up the chunks, unless `product` is too shallow to be cut into chunks at any size."""
+    """Return the kernel that adds up the chunks, unless `product` is too shallow to be cut into chunks at any size.
+
+    That kernel runs once after the product's tasks, with the same arguments.
+    """
     is_shallow = provably_at_most(product.depth, 2 * _MIN_CHUNK_DEPTH - 1)
     return None if is_shallow else _load_chunk_sum_kernel(product.dtype, target)["sum"]
 
@@ -103,7 +104,7 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     if not k or not result_bytes:
         zeros = GemmArguments._make([0] * len(GemmArguments._fields))
         arguments = zeros._replace(result_bytes=result_bytes, accumulates=accumulates)
-        return GemmCall(_load_clearing_kernel()["clear"], 1, None, _NO_OFFSET, (0, 0, 0, *arguments))
+        return GemmCall(_load_clearing_kernel()["clear"], 1, _NO_OFFSET, (0, 0, 0, *arguments))
     *outer_depth_axes, (inner_size, a_column_stride) = depth_axes
 
     # Cut the contraction into chunks, and those into slabs of nearly equal depth. Each consists of whole runs. A run is
@@ -155,9 +156,8 @@ def plan_call(product: Product, target: Target, threads: int) -> GemmCall:
     offset_tables = np.concatenate([batch_offsets, row_offsets, run_offsets]) * dtype.itemsize
     addresses = itertools.accumulate([batch_offsets.nbytes, row_offsets.nbytes], initial=offset_tables.ctypes.data)
     tasks = math.ceil(tiling.tile_count / tiling.tiles_per_task)
-    sum_function = sum_function_for(product, target) if chunk_count > 1 else None
     function = _load_kernel(dtype, panel_vectors, target)["gemm"]
-    return GemmCall(function, tasks, sum_function, offset_tables, (*addresses, *integer_arguments))
+    return GemmCall(function, tasks, offset_tables, (*addresses, *integer_arguments))
 
 
 def _count_chunks(product: Product) -> int:

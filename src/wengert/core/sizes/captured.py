@@ -1,4 +1,4 @@
-"""Keeps the sizes right that outlive their trace in Python's objects, such as closures and the results of a function.
+"""Handles the symbolic sizes that closures and results keep after their trace has ended.
 
 A custom derivative rule may refer to `n = x.shape[0]` of the trace that created it. When the rule is traced for a later
 call, `n` must stand for the size in that call. Other code that runs after the trace needs real numbers.
@@ -10,7 +10,7 @@ import gc
 import operator
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from wengert.core.sizes import numbers
@@ -20,6 +20,7 @@ from wengert.core.sizes.substitution import SizeMap
 
 P = ParamSpec("P")
 T = TypeVar("T")
+K = TypeVar("K")
 
 _NOT_SEARCHED = (int, float, str, type, types.ModuleType, types.FrameType)
 
@@ -76,6 +77,9 @@ def replace_reachable(root: T, replace: SizeMap, opaque: tuple[type, ...]) -> T:
             pending.append(x)
         return x
 
+    def changes(items: Iterable[tuple[K, object]]) -> list[tuple[K, object]]:
+        return [(key, new) for key, old in items if (new := replaced(old)) is not old]
+
     result = replaced(root)
     while pending:
         x = pending.pop()
@@ -84,14 +88,13 @@ def replace_reachable(root: T, replace: SizeMap, opaque: tuple[type, ...]) -> T:
         elif type(x) is types.FunctionType:
             replaced((x.__closure__, x.__defaults__, x.__kwdefaults__))
         elif isinstance(x, types.CellType):
-            for contents in gc.get_referents(x):  # A closure variable may have no value yet.
-                x.cell_contents = replaced(contents)
+            for _, new in changes(enumerate(gc.get_referents(x))):  # A closure variable may have no value yet.
+                x.cell_contents = new
         elif isinstance(x, dict):
-            x.update({key: new for key, old in list(x.items()) if (new := replaced(old)) is not old})
+            dict.update(x, changes(list(dict.items(x))))  # A subclass may give `update` another meaning.
         elif isinstance(x, list):
-            for position, old in enumerate(x):
-                if (new := replaced(old)) is not old:
-                    x[position] = new
+            for position, new in changes(enumerate(x)):
+                list.__setitem__(x, position, new)
         else:
             replaced((getattr(x, "__dict__", None), *gc.get_referents(x)))
     return cast("T", result)

@@ -257,6 +257,12 @@ def pin(number: T) -> T:
     return cast("T", number.require_scope().pin(number.polynomial)) if isinstance(number, Symbolic) else number
 
 
+def guard_at_most(a: int, b: int) -> bool:
+    """Return whether `a <= b` is provable, or holds under a new guard. This is for a shortcut that is worth a guard."""
+    difference = resolve(b - a)
+    return a <= b if isinstance(difference, Size) and difference.scope is not None else provably_at_most(a, b)
+
+
 # Questions that add no guard
 
 
@@ -280,12 +286,6 @@ def bounds(size: int) -> polynomials.Bounds:
 def provably_at_most(a: int, b: int) -> bool:
     """Return whether `a <= b` for all values of the symbols."""
     return bounds(b - a)[0] >= 0
-
-
-def known_at_most(a: int, b: int) -> bool:
-    """Return whether `a <= b` is provable, or holds under a new guard. This is for a shortcut that is worth a guard."""
-    difference = resolve(b - a)
-    return a <= b if isinstance(difference, Size) and difference.scope is not None else provably_at_most(a, b)
 
 
 def provably_equal(a: object, b: object) -> bool:
@@ -406,7 +406,7 @@ def _apply_in_python(function: Function, float_function: Function, *args: float)
     if type(function(*examples)) is not float:
         return function(*map(pin, args))
     result = cast("SymbolicFloat", _derive_float(float_function, *args))
-    if function not in (operator.add, operator.sub, operator.mul, operator.neg, abs):
+    if function not in (operator.add, operator.sub, operator.mul):
         scope.guard_type(result.polynomial)  # For other sizes, Python may raise or give a complex number.
     return result
 

@@ -99,8 +99,13 @@ _formulas: weakref.WeakValueDictionary[Hashable, Formula] = weakref.WeakValueDic
 
 def formula(function: Function, args: tuple[Polynomial | float, ...], low: float = -math.inf) -> Polynomial:
     """Return the polynomial for `function(*args)`, whose value is at least `low`."""
-    key = function, *[arg if isinstance(arg, tuple) else repr(arg) for arg in args]  # `repr` tells -0.0 from 0.0.
+    # A key that held the factors would keep their scope alive, and through it the formula. `repr` tells -0.0 from 0.0.
+    key = function, *[_by_numbers(arg) if isinstance(arg, tuple) else repr(arg) for arg in args]
     return of_factor(_formulas.setdefault(key, Formula(function, args, low)))
+
+
+def _by_numbers(polynomial: Polynomial) -> Hashable:
+    return tuple([(coefficient, *[factor.number for factor in monomial]) for monomial, coefficient in polynomial])
 
 
 def of_factor(factor: Factor) -> Polynomial:

@@ -168,13 +168,18 @@ class SizeScope:
 
     def _eliminate(self, zero: Polynomial) -> None:
         """Replace symbols until the polynomial, which is 0 under the guards, is 0 as a polynomial too."""
-        while zero and not self._solve_linear(zero := _without_positive_factors(zero)):
+        stage = self.stage_of(zero)
+        while zero := zero and _without_positive_factors(zero):
+            if self.stage_of(zero) < stage:  # The earlier stages are compiled with the replacement too.
+                self._guard(zero, "is zero")
+            if self._solve_linear(zero):
+                return
             if not self._split_by_remainder(zero):
                 self.pin(polynomials.of_factor(self._latest_symbols(zero)[0]))
             zero = numbers.to_polynomial(numbers.resolve(numbers.from_polynomial(zero)))
 
     def _latest_symbols(self, polynomial: Polynomial) -> list[Symbol]:
-        """Return the symbols that may be replaced, newest first. A replacement must not be known later than they."""
+        """Return the symbols of the latest stage, newest first. Only their replacements are computable in time."""
         stage = self.stage_of(polynomial)
         symbols = [symbol for symbol in polynomials.symbols_in(polynomial) if self.stages.get(symbol) == stage]
         return sorted(symbols, key=lambda symbol: -symbol.number)

@@ -258,7 +258,7 @@ class Call(MultiOp):
     def _forward(self, wanted: Flags, program: Program) -> tuple[Program | None, Residuals]:
         """Return the program that also returns the residuals, or None if there are none, and their description."""
         forward, candidates = program_transforms.trace_forward(self.label, wanted, program)
-        # The guards of this trial do not matter, because a residual that is missing is only computed again.
+        # Ignore this trace's guards: it only selects residuals, and the backward pass recomputes any that is missing.
         residuals = trace_variant(candidates.used_by_backward, self.generic_program, self.symbols, self.sizes).result
         return residuals.append_to_outputs(forward) if residuals.indices else None, residuals
 

@@ -101,10 +101,6 @@ class DynamicProgram:
     def has_dynamic_axes(self) -> bool:
         return any(isinstance(axis, Symbol) for axes in self.pattern for axis in axes)
 
-    @property
-    def stages(self) -> list[ProgramStage]:
-        return [*[size.stage for size in self.computed_sizes if size.stage is not None], self.last_stage]
-
     def match_pattern(self, shapes: Sequence[Shape]) -> FactorValues | None:
         """Return the values of the symbols in `pattern`, or None if one of the static sizes differs."""
         values = FactorValues()

@@ -60,13 +60,15 @@ class _Attempt:
 
     Attributes:
         path: The outcomes of the call's first guards on values. They rule out the entries that took other paths.
-        has_new_size: Whether the last of those outcomes is an integer that is used as a size.
+        path_omits_sizes: Whether `path` comes from a trace with symbols. Only paths of the same kind can be compared.
+        failed_on_size: Whether the last of those outcomes is an integer that is used as a size.
         failed_size_guard: The latest guard on a computed size that has failed, if any.
         journal: The effects that have happened, and that must not be repeated.
     """
 
     path: tuple[int, ...] = ()
-    has_new_size = False
+    path_omits_sizes = False
+    failed_on_size = False
     failed_size_guard: SizeGuard | None = None
 
     def __init__(self, frame: Frame, signature: Hashable, arguments: CallArguments, traced: Inputs) -> None:
@@ -75,6 +77,10 @@ class _Attempt:
         self.arguments = arguments
         self.traced = traced
         self.journal = EffectJournal()
+
+    def path_for(self, has_symbols: bool) -> tuple[int, ...]:
+        """Return the outcomes that are known for a trace of this kind."""
+        return self.path if has_symbols == self.path_omits_sizes else ()
 
     @property
     def shapes(self) -> list[Shape]:
@@ -161,7 +167,8 @@ class Compiled(Generic[P, T]):
         """Run the first of `entries` whose guards hold, and return its result, or else `_NO_MATCH`."""
         frame, arguments = attempt.frame, attempt.arguments
         for entry in entries:
-            if attempt.path and entry.guard_outcomes[: len(attempt.path)] != attempt.path:
+            path = attempt.path and attempt.path_for(has_symbols=entry.size_positions is None)
+            if path and entry.guard_outcomes[: len(path)] != path:
                 continue
             inputs = entry.match(frame, attempt.traced)
             if inputs is None:
@@ -172,7 +179,8 @@ class Compiled(Generic[P, T]):
                 result = _run_entry(entry, frame, inputs, attempt.journal)
             except GuardFailure as failure:
                 attempt.path = (*entry.guard_outcomes[: failure.position], failure.outcome)
-                attempt.has_new_size = failure.position in entry.size_guards
+                attempt.path_omits_sizes = entry.size_positions is None
+                attempt.failed_on_size = failure.position in (entry.size_positions or ())
                 continue
             except SizeGuardFailure as failure:
                 attempt.failed_size_guard = failure.guard
@@ -242,18 +250,15 @@ class Compiled(Generic[P, T]):
     ) -> SymbolicSizes | None:
         """Return the symbols for the next trace, or None for a trace in which all sizes are static."""
         history = self._sizes
-        if history.dynamic is False:
+        if history.dynamic is False or recomputes_views:
             return None
-        if recomputes_views or history.changes_python_state:
-            # Sizes that depend on data stay symbolic, because the paths of all entries must count the same guards.
+        if history.changes_python_state:
             return SymbolicSizes.create(attempt.shapes, set(), known_sizes) if history.uses_symbols else None
         dynamic_axes = history.note_trace(family, attempt.traced.cells, attempt.shapes)
-        if not history.uses_symbols and (dynamic_axes or (attempt.has_new_size and paths >= STATIC_TRACES)):
+        if not history.uses_symbols and (dynamic_axes or (attempt.failed_on_size and paths >= STATIC_TRACES)):
             history.uses_symbols = True
-            # A symbol is not part of a path, so the paths that contain a size cannot be compared with later ones.
-            attempt.path = ()
             for entry in self._cache.all_entries():
-                if entry.size_guards:
+                if entry.size_positions:  # Such an entry would be tried, and fail, for every new size.
                     self._cache.evict(entry)
         return SymbolicSizes.create(attempt.shapes, dynamic_axes, known_sizes) if history.uses_symbols else None
 
@@ -263,12 +268,12 @@ class Compiled(Generic[P, T]):
         An error of the function's own then shows numbers, as it does in eager code. If there is no error the second
         time, the function has used something that takes only real ints, and its sizes stay static from then on.
         """
+        path = attempt.path_for(has_symbols=options.sizes is not None)
         try:
             with recording_effects(attempt.journal), debug_hooks.phase("tracing"):
-                return trace_function("jit", self._f, attempt.arguments, attempt.path, options)
+                return trace_function("jit", self._f, attempt.arguments, path, options)
         except SymbolicTraceError as error:
             reason = reports.describe_error(error.__cause__ or error)
-        attempt.path = ()
         entry = self._trace(attempt, options._replace(sizes=None))
         self._sizes = SizeHistory(dynamic=False)
         self._cache.clear()
@@ -403,16 +408,16 @@ class _LibraryFunction(Compiled[P, T]):
 
 
 def library_jit(
-    f: Callable[P, T], label: str, static_argnums: ArgNums = (), dynamic: bool | Mapping[int, slice] = False
+    f: Callable[P, T], label: str, static_argnums: ArgNums = (), dynamic: Mapping[int, slice] | None = None
 ) -> Compiled[P, T]:
     """Like `jit`, for a function of wengert's own, which graphs and profiles show as `label`.
 
-    It never warns about retracing, because the user could do nothing about that. `dynamic` may also say which axes
-    vary: `{2: slice(-1)}` stands for all axes but the last, of each array in argument 2. See `DeclaredAxes`.
+    It never warns about retracing, because the user could do nothing about that. `dynamic` says which axes vary, if
+    any: `{2: slice(-1)}` stands for all axes but the last, of each array in argument 2. See `DeclaredAxes`.
     """
     compiled = _LibraryFunction(f, static_argnums, dynamic=bool(dynamic))
     compiled._label = label
-    compiled._declared_axes = None if isinstance(dynamic, bool) else DeclaredAxes(dynamic)
+    compiled._declared_axes = DeclaredAxes(dynamic) if dynamic else None
     return compiled
 
 

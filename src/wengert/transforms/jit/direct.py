@@ -24,7 +24,7 @@ from wengert.tensors.tensor import wrap
 from wengert.transforms.jit.arguments import CallArguments
 from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
-from wengert.transforms.jit.tracing import JitOptions, trace_function
+from wengert.transforms.jit.tracing import JitOptions, SymbolicTraceError, trace_function
 
 # A call holds only a small table of commands. An optimizer cycles through one call for each size of parameter.
 _MAX_CALLS = 8192
@@ -76,5 +76,7 @@ class DirectJit:
             examples = tuple(wrap(np.broadcast_to(np.zeros((), dtype), shape)) for shape, dtype in types)
             with debug_hooks.phase("tracing"):
                 return trace_function("jit", partial(self._f, *static), CallArguments(examples, {}, {}), (), options)
+        except SymbolicTraceError as error:
+            raise (error.__cause__ or error) from None
         finally:
             thread_state.frame = caller_frame

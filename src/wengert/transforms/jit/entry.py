@@ -58,7 +58,8 @@ class CacheEntry:
         identity_guard: The guard for a function that compares an argument with a captured tensor, as in `x is w`.
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
         guard_locations: The line of the user's code that read each of those values.
-        size_guards: The positions among those values of the integers that are used as sizes, and so could be symbols.
+        size_positions: The positions among those values of the integers that are used as sizes. It is None if the trace
+            made such integers symbols, which are no part of a path.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
         tag: Identifies the frame in which the function was traced.
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
@@ -80,7 +81,7 @@ class CacheEntry:
     identity_guard: IdentityGuard | None
     guard_outcomes: tuple[int, ...]
     guard_locations: tuple[SourceLocation, ...]
-    size_guards: tuple[int, ...]
+    size_positions: tuple[int, ...] | None
     uncacheable_reason: str | None
     tag: FrameTag
     is_in_named_axis: bool

@@ -247,7 +247,7 @@ def pin_reachable(root: object) -> None:
     replace_reachable(root, pin, _OPAQUE_TYPES)
 
 
-def with_static_sizes_pinned(result: object) -> object:
+def pin_sizes_in_constant_leaves(result: object) -> object:
     """Pin the sizes in the parts of a function's result that each call returns as they are, and replace those sizes."""
     leaves, structure = tree.flatten(result)
     other_leaves = [leaf for leaf in leaves if not isinstance(leaf, Symbolic | Cell)]

@@ -47,7 +47,7 @@ from wengert.transforms.jit.captured_arrays import ArrayGuard
 from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases, source_signature
-from wengert.transforms.jit.results import describe_result, with_static_sizes_pinned
+from wengert.transforms.jit.results import describe_result, pin_sizes_in_constant_leaves
 from wengert.utils.breakpoints import Breakpoints
 from wengert.utils.source_info import stops_location_search
 
@@ -204,7 +204,7 @@ def trace_function(
         written_arrays = _written_arrays(caller, frame, [leaves[position] for position in cells])
         converted = {id(cell) for position, cell in cells.items() if cell is not leaves[position]}
         has_symbols = bool(scope and scope.stages)
-        result = with_static_sizes_pinned(result) if has_symbols else result
+        result = pin_sizes_in_constant_leaves(result) if has_symbols else result
         results, values = describe_result(frame, result, stored, converted, jit is not None, has_symbols)
         changes, new_values = functionalization.collect_changes(frame)
         has_history = any(map(frame.recorder.node_of, values)) or functionalization.has_changes_with_history(frame)
@@ -236,7 +236,7 @@ def trace_function(
         identity_guard=identity_guard,
         guard_outcomes=tuple(stager.outcomes),
         guard_locations=tuple(stager.locations),
-        size_guards=tuple(stager.size_guards),
+        size_positions=None if scope else tuple(stager.size_positions),
         uncacheable_reason=uncacheable_reason,
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
