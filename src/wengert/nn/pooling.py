@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from wengert.arrays.elementwise import isnan, where
 from wengert.arrays.nn_primitives import with_derivative_of
@@ -32,8 +32,18 @@ from wengert.transforms.jit.compiled import library_jit
 from wengert.utils.habit_hooks import explains_arguments
 
 
-def _reduce_windows(window: Shape, sliding: WindowOptions, is_max: bool, caller: str, x: Tensor) -> Tensor:
+class _Pooling(NamedTuple):
+    """The checked options of a pooling."""
+
+    caller: str
+    window: Shape
+    sliding: WindowOptions
+    is_max: bool
+
+
+def _reduce_windows(pooling: _Pooling, x: Tensor) -> Tensor:
     """Return the maximum or the mean of each window of `x`."""
+    caller, window, sliding, is_max = pooling
     layout = sliding.layout(x.shape[1:-1], window, caller)
     if all(axis.stride == axis.window and provably_equal(axis.padded_size, axis.size) for axis in layout):
         return _reduce_tiles(layout, is_max, x)
@@ -62,7 +72,7 @@ def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
 
 
 # Pooling runs compiled even in eager code, with the same code for all batch sizes and spatial sizes of `x`.
-_jitted_reduce_windows = library_jit(_reduce_windows, "pool", (0, 1, 2, 3), dynamic={4: slice(-1)})
+_jitted_reduce_windows = library_jit(_reduce_windows, "pool", 0, dynamic={1: slice(-1)})
 
 
 @computes_half_in_float32
@@ -80,7 +90,7 @@ def _pool(
     widths = sliding.padding
     if not isinstance(widths, str) and any(max(pair) >= size for pair, size in zip(widths, window, strict=True)):
         raise ValueError(f"{caller}: padding {padding} must be less than the window, {window}")
-    return _jitted_reduce_windows(window, sliding, is_max, caller, x)
+    return _jitted_reduce_windows(_Pooling(caller, window, sliding, is_max), x)
 
 
 @explains_arguments
