@@ -1,7 +1,8 @@
 """LSTM and GRU cells, and the layers that run a cell along a sequence in a compiled loop.
 
 Each step is split in two. The projection of the input, `x @ input_weight + bias`, does not depend on the state, so a
-layer computes it for all time steps in one matrix product. Only the remainder, the step function, runs in the loop.
+layer computes it for all time steps in one matrix product. Only the remainder runs in the loop.
+With `lengths`, the products with both weights skip the sequences that have finished.
 """
 
 from __future__ import annotations
@@ -11,11 +12,22 @@ from typing import ClassVar
 
 from wengert.arrays.creation import arange, ones, zeros
 from wengert.arrays.elementwise import tanh, where
-from wengert.arrays.nn_primitives import as_integer_tensor, as_strong_tensor, check_in_range, sigmoid
+from wengert.arrays.masked_matmul import masked_matmul
+from wengert.arrays.nn_primitives import (
+    as_integer_tensor,
+    as_strong_tensor,
+    check_in_range,
+    host_array,
+    is_concrete_on_host,
+    is_tracing,
+    sigmoid,
+)
 from wengert.arrays.precision import computes_half_in_float32
 from wengert.arrays.shaping import concat, moveaxis, split
+from wengert.core.devices import CPU
 from wengert.core.dtypes import DTypeLike
 from wengert.core.shapes import Shape, as_positive_int
+from wengert.core.sizes.numbers import provably_equal
 from wengert.core.tree import Tree
 from wengert.nn import initializers
 from wengert.nn.basic import dense
@@ -32,21 +44,21 @@ from wengert.utils.arguments import as_flag
 
 RecurrentState = list[Tensor]  # `[h, c]` for an LSTM and `[h]` for a GRU; `h` is also the output
 RecurrentWeights = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # input weight and bias, hidden weight and bias
-# Computes the new state from the projected input, the old state, the hidden weight and the hidden bias.
-RecurrentStep = Callable[[Tensor, RecurrentState, Tensor, Tensor | None], RecurrentState]
+# Computes the new state from the projected input, the projected `h` and the old state.
+RecurrentStep = Callable[[Tensor, Tensor, RecurrentState], RecurrentState]
 
 
-def _lstm_step(projected_x: Tensor, state: RecurrentState, weight: Tensor, bias: Tensor | None) -> RecurrentState:
-    h, c = state
-    input_gate, forget_gate, candidate, output_gate = split(projected_x + dense(h, weight, bias), 4, -1)
+def _lstm_step(projected_x: Tensor, projected_h: Tensor, state: RecurrentState) -> RecurrentState:
+    _, c = state
+    input_gate, forget_gate, candidate, output_gate = split(projected_x + projected_h, 4, -1)
     new_c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
     return [sigmoid(output_gate) * tanh(new_c), new_c]
 
 
-def _gru_step(projected_x: Tensor, state: RecurrentState, weight: Tensor, bias: Tensor | None) -> RecurrentState:
+def _gru_step(projected_x: Tensor, projected_h: Tensor, state: RecurrentState) -> RecurrentState:
     (h,) = state
     x_reset, x_update, x_candidate = split(projected_x, 3, -1)
-    h_reset, h_update, h_candidate = split(dense(h, weight, bias), 3, -1)
+    h_reset, h_update, h_candidate = split(projected_h, 3, -1)
     candidate = tanh(x_candidate + sigmoid(x_reset + h_reset) * h_candidate)
     return [candidate + sigmoid(x_update + h_update) * (h - candidate)]
 
@@ -79,7 +91,7 @@ def lstm_cell(
         raise TypeError(f"lstm_cell: state must be the pair (h, c), not {state!r:.60}")
     h, c = (as_tensor(part, "lstm_cell") for part in state)
     hidden_weight = as_tensor(hidden_weight, "lstm_cell")
-    h, c = _lstm_step(dense(x, input_weight, bias), [h, c], hidden_weight, None)
+    h, c = _lstm_step(dense(x, input_weight, bias), dense(h, hidden_weight), [h, c])
     return h, (h, c)
 
 
@@ -112,14 +124,23 @@ def gru_cell(
     h = as_tensor(state, "gru_cell")
     hidden_weight = as_tensor(hidden_weight, "gru_cell")
     hidden_bias = None if hidden_bias is None else as_tensor(hidden_bias, "gru_cell")
-    (h,) = _gru_step(dense(x, input_weight, bias), [h], hidden_weight, hidden_bias)
+    (h,) = _gru_step(dense(x, input_weight, bias), dense(h, hidden_weight, hidden_bias), [h])
     return h, h
 
 
 @computes_half_in_float32
 def _run_one_step(step: RecurrentStep, x: Tensor, state: RecurrentState, weights: RecurrentWeights) -> RecurrentState:
     input_weight, bias, hidden_weight, hidden_bias = weights
-    return step(dense(x, input_weight, bias), state, hidden_weight, hidden_bias)
+    return step(dense(x, input_weight, bias), dense(state[0], hidden_weight, hidden_bias), state)
+
+
+def _project(x: Tensor, weight: Tensor, is_active: Tensor | None) -> Tensor:
+    """Multiply the active rows of `x` by `weight`. A NaN in another row reaches no result and no gradient."""
+    return x @ weight if is_active is None else masked_matmul(x, weight, is_active)
+
+
+def _add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
 
 
 @computes_half_in_float32
@@ -128,31 +149,39 @@ def _run_sequence(
     reverse: bool,
     x: Tensor,
     state: RecurrentState,
-    lengths: Tensor | None,
+    limits: tuple[Tensor, Tensor] | None,
     weights: RecurrentWeights,
 ) -> tuple[Tensor, RecurrentState]:
-    """Scan `step` over `(..., steps, features)`, and return the outputs of all steps and the final state."""
+    """Scan `step` over `(..., steps, features)`, and return the outputs of all steps and the final state.
+
+    `limits` holds the lengths, and the positions of the leading steps, beyond which no sequence goes on.
+    """
     input_weight, bias, hidden_weight, hidden_bias = weights
     num_steps = x.shape[-2]
     x = moveaxis(x, -2, 0)
     is_within_length = None
-    if lengths is not None:
+    if limits is not None:
+        lengths, times = limits
         message = "lengths must lie from 0 to the {1} steps of the input, but one is {0}"
         lengths = check_in_range(lengths, num_steps, ValueError, message, "lengths", details=[num_steps])
-        times = arange(num_steps).reshape(num_steps, *[1] * lengths.ndim)
-        is_within_length = (times < lengths)[..., None]
-        x = where(is_within_length, x, 0)  # keeps any NaN in the padding out of the gradient of `input_weight`
+        x = x[: times.shape[0]]
+        is_within_length = (times.reshape(*times.shape, *[1] * lengths.ndim) < lengths)[..., None]
 
     def body(old_state: RecurrentState, inputs: tuple[Tensor, Tensor | None]) -> tuple[RecurrentState, Tensor]:
         projected_x, is_active = inputs
-        new_state = step(projected_x, old_state, hidden_weight, hidden_bias)
+        projected_h = _project(old_state[0], hidden_weight, is_active)
+        new_state = step(_add_bias(projected_x, bias), _add_bias(projected_h, hidden_bias), old_state)
         output = new_state[0]
         if is_active is None:
             return new_state, output
         carry = [where(is_active, new, old) for new, old in zip(new_state, old_state, strict=True)]
         return carry, where(is_active, output, 0)
 
-    final_state, outputs = scan(body, state, (dense(x, input_weight, bias), is_within_length), reverse=reverse)
+    final_state, outputs = scan(
+        body, state, (_project(x, input_weight, is_within_length), is_within_length), reverse=reverse
+    )
+    if not provably_equal(x.shape[0], num_steps):
+        outputs = concat([outputs, zeros((num_steps - x.shape[0], *outputs.shape[1:]), dtype=outputs.dtype)])
     return moveaxis(outputs, 0, -2), final_state
 
 
@@ -160,6 +189,17 @@ def _run_sequence(
 _jitted_run_sequence = library_jit(
     _run_sequence, "recurrence", (0, 1), dynamic={2: slice(-1), 3: slice(-1), 4: slice(None)}
 )
+
+
+def _steps_to_run(x: Tensor, lengths: Tensor) -> int:
+    """Return how many steps of `x` to run. Those beyond all `lengths` are left out where that costs nothing.
+
+    Only eager code on the CPU can read the lengths without waiting, and run fewer steps without compiling again.
+    """
+    num_steps = x.shape[-2]
+    if is_tracing() or x.device is not CPU or not is_concrete_on_host(lengths):
+        return num_steps
+    return min(int(host_array(lengths).max(initial=2)), num_steps)  # Fewer than 2 steps would need code of their own.
 
 
 def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:
@@ -271,7 +311,8 @@ class SequenceLayer(RecurrentLayer):
                 self, f"got lengths of shape {lengths.shape}, but an input of shape {x.shape} wants {batch_shape}"
             )
         initial_state = self._as_state(state, batch_shape)
-        outputs, final_state = _jitted_run_sequence(self._step, bool(reverse), x, initial_state, lengths, self._weights)
+        limits = None if lengths is None else (lengths, arange(_steps_to_run(x, lengths), device=x.device))
+        outputs, final_state = _jitted_run_sequence(self._step, bool(reverse), x, initial_state, limits, self._weights)
         return outputs, self._state_for_user(final_state)
 
 
