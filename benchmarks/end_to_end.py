@@ -46,7 +46,7 @@ def colorbot(in_torch):
     model = torch.nn.ModuleList([torch.nn.LSTM(256, 256), torch.nn.LSTM(256, 128), torch.nn.Linear(128, 3)])
 
     def loss(letters, lengths, colours):
-        x = functional.one_hot(letters[:, : lengths.max()].T, 256).float()
+        x = functional.one_hot(letters.T, 256).float()
         x = model[1](functional.dropout(model[0](x)[0], 0.1))[0][lengths - 1, torch.arange(len(lengths))]
         return functional.mse_loss(model[2](functional.dropout(x, 0.1)).sigmoid(), colours)
 

@@ -20,9 +20,9 @@ class Colorbot(nn.Module):
     """Two LSTMs read the bytes of a name, and a dense layer turns the last hidden state into red, green and blue."""
 
     def __init__(self):
-        self.readers = [nn.LSTM(256), nn.LSTM(128)]
+        self.readers = [nn.LSTM(256, input_size=256), nn.LSTM(128, input_size=256)]
         self.dropout = nn.Dropout(0.1)
-        self.mixer = nn.Dense(3, nn.sigmoid)
+        self.mixer = nn.Dense(3, nn.sigmoid, input_size=128)
 
     def forward(self, letters, lengths):
         x = nn.one_hot(letters, 256)
@@ -47,9 +47,9 @@ def encode_name(name):
 
 
 def batches(rows):
-    """Return batches of `(letters, lengths, colors)`. Names are padded to a multiple of 8, so `jit` sees few shapes."""
+    """Return batches of `(letters, lengths, colors)`. Each batch is as long as its longest name."""
     encoded = rows.map(lambda row: (*encode_name(row["name"]), [row[channel] for channel in CHANNELS]))
-    return encoded.padded_batch(64, pad_to_multiple=(8, 1, 1))
+    return encoded.padded_batch(64)
 
 
 def load(train, test, encoding="utf-8"):
@@ -75,7 +75,7 @@ def train(model, training, testing, epochs, folder):
     if checkpoint.restore(wg.latest_checkpoint(folder)):
         print(f"resumed after epoch {epoch.item()}")
 
-    @wg.jit
+    @wg.jit(dynamic=True)
     def step(letters, lengths, colors):
         return optimizer.minimize(lambda: nn.mse_loss(model(letters, lengths), colors))
 
@@ -97,9 +97,8 @@ def train(model, training, testing, epochs, folder):
 
 def guess(model, name):
     letters, length = encode_name(name)
-    padded = letters + [0] * (8 - length % 8)  # The LSTMs are compiled once for each length, so keep the lengths few.
     with wg.no_grad():
-        return model([padded], [length])[0].tolist()
+        return model([letters], [length])[0].tolist()
 
 
 def draw(path, model, testing):

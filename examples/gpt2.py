@@ -36,20 +36,22 @@ class Block(nn.Module):
         self.first_norm, self.qkv, self.attention_out = nn.LayerNorm(), nn.Dense(3 * width), nn.Dense(width)
         self.second_norm, self.mlp_in, self.mlp_out = nn.LayerNorm(), nn.Dense(4 * width), nn.Dense(width)
 
-    def forward(self, x, positions, cache):
-        """Transform `x`, of shape `(batch, tokens, width)`, whose tokens are at `positions`.
+    def forward(self, x, start, cache):
+        """Transform `x`, of shape `(batch, tokens, width)`, whose first token is at position `start`.
 
         `cache` is None, or holds the keys and values of earlier positions, with the shape
         `(positions, batch, 2, heads, head_size)`. The new keys and values are written into it.
         """
+        positions = start + wg.arange(x.shape[1])
         parts = self.qkv(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         queries = wg.moveaxis(parts[:, :, 0], 1, 2)
         keys_and_values = wg.moveaxis(parts[:, :, 1:], 1, 0)
         if cache is not None:
             cache[positions] = keys_and_values
-            keys_and_values = cache
+            # An accelerator compiles again for each size, so there the mask hides the unused positions instead.
+            keys_and_values = cache[: start + x.shape[1]] if x.device.name == "cpu" else cache
         keys, values = wg.permute_dims(keys_and_values, (2, 1, 3, 0, 4))
-        causal_mask = wg.arange(len(keys_and_values)) <= positions[:, None]
+        causal_mask = wg.arange(keys_and_values.shape[0]) <= positions[:, None]
         attended = nn.scaled_dot_product_attention(queries, keys, values, mask=causal_mask)
         x = x + self.dropout(self.attention_out(wg.moveaxis(attended, 1, 2).reshape(x.shape)))
         return x + self.dropout(self.mlp_out(nn.gelu(self.mlp_in(self.second_norm(x)), approximate=True)))
@@ -69,7 +71,7 @@ class GPT2(nn.Module):
         positions = start + wg.arange(tokens.shape[1])
         x = self.token_embedding(tokens) + self.position_embedding(positions)
         for n, block in enumerate(self.blocks):
-            x = block(x, positions, caches and caches[n])
+            x = block(x, start, caches and caches[n])
         return self.last_norm(x) @ self.token_embedding.weight.T
 
     def empty_caches(self, length):
@@ -90,14 +92,15 @@ def pretrained(name=MODEL):
 def generate(model, prompt, count, temperature):
     """Yield `count` tokens with their probabilities, by top-40 sampling.
 
-    The model is traced twice: once for the whole prompt, and once for a single token.
+    The prompt is read only once, so it runs eagerly. One compiled program then serves all later positions.
     """
     caches = model.empty_caches(len(prompt) + count)
     tokens, start = prompt, 0
-    advance = wg.jit(lambda tokens, start: model(tokens, start, caches)[0, -1])
+    predict = lambda tokens, start: model(tokens, start, caches)[0, -1]
+    compiled = wg.jit(predict, dynamic=True)
     for _ in range(count):
         with wg.no_grad():
-            logits = advance(wg.tensor([tokens]), start)
+            logits = (compiled if start else predict)(wg.tensor([tokens]), start)
         top_logits, top_tokens = wg.top_k(logits, 40)
         index = wg.random.categorical(wg.random.next_key(), top_logits / temperature) if temperature else 0
         token = top_tokens[index].item()

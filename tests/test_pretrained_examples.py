@@ -67,14 +67,14 @@ def test_gpt2_has_pytorchs_logits_and_gradient(wrap):
     assert_relatively_close(model.token_embedding.weight.grad, shared.grad)
 
 
-def test_gpt2_generates_200_tokens_from_its_cache_in_two_traces():
+def test_gpt2_generates_200_tokens_from_its_cache_in_one_trace():
     (names, state), traces, prompt = load_example("gpt2"), [], TOKENS[0].tolist()
     model = names["pretrained"]()
     model.last_norm = nn.Sequential(model.last_norm, lambda x: traces.append(1) or x)
     tokens, chances = zip(*names["generate"](model, prompt, 200, temperature=1.0), strict=True)
     expected = gpt2_in_torch(state, torch.tensor([prompt + list(tokens)]))[0, len(prompt) - 1 :].softmax(-1)
     assert_close(chances, expected[range(200), tokens], 1e-3)
-    assert len(traces) == 2
+    assert len(traces) == 2  # The prompt runs eagerly.
 
 
 def test_gpt2_learns_a_text(tmp_path):
