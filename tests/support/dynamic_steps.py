@@ -385,26 +385,34 @@ def random_body(o):
     return body
 
 
+def optional_body(o):
+    """Return a body that suits `x`. Eager code may never run it, but `jit` traces it all the same."""
+    body = random_body(o)
+    body(o.x, 0.5)
+    return body
+
+
 def scanned(o):
     xs, body = wg.moveaxis(o.x, o.axis(), 0), random_body(o)
     require_at_most(xs.shape[0], MAX_LOOP_STEPS)
+    body(average(xs, (0,)), 0.5)  # As in `optional_body`, because `xs` may be empty.
     step = lambda carry, x: (body(carry / 2 + x, 0.5), carry * x)
     last, ys = wg.scan(step, average(xs, (0,)), xs, reverse=o.rng.random() < 0.5)
     return ys + last
 
 
 def counted_loop(o):
-    body, count = random_body(o), o.rng.choice([2, o.number % 3, o.x.shape[o.axis()] % 4])
+    body, count = optional_body(o), o.rng.choice([2, o.number % 3, o.x.shape[o.axis()] % 4])
     return wg.fori_loop(0, count, lambda i, x: body(x, wg.cos(average(o.z) + i)), o.x)
 
 
 def conditional_loop(o):
-    body, scalar = random_body(o), average(o.z)
+    body, scalar = optional_body(o), average(o.z)
     return wg.while_loop(lambda s: s[0] < o.number % 3, lambda s: (s[0] + 1, body(s[1], scalar)), (0, o.x))[1]
 
 
 def branched(o):
-    return wg.cond(o.number % 2 == 0, random_body(o), random_body(o), o.x, average(o.z))
+    return wg.cond(o.number % 2 == 0, optional_body(o), optional_body(o), o.x, average(o.z))
 
 
 def mapped(o):
