@@ -5,6 +5,7 @@ symbolic, so are the offsets, and a buffer reuses only bytes that provably suffi
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
@@ -38,6 +39,8 @@ class _Arena:
         self.size = 0
         self.hole_sizes: dict[int, int] = {}  # By the start of each free range.
         self.hole_starts: dict[int, int] = {}  # By the end of each free range.
+        # These questions are slow for symbolic sizes, and each allocation repeats most of them.
+        self._fits, self._estimate = cache(provably_at_most), cache(estimate)
 
     def _take_hole(self, start: int) -> int:
         """Remove the free range at `start`, and return its end."""
@@ -47,9 +50,9 @@ class _Arena:
 
     def allocate(self, nbytes: int) -> int:
         """Reserve `nbytes`, and return their offset."""
-        large_holes = [start for start, size in self.hole_sizes.items() if provably_at_most(nbytes, size)]
+        large_holes = [start for start, size in self.hole_sizes.items() if self._fits(nbytes, size)]
         if large_holes:
-            start = min(large_holes, key=lambda start: (estimate(self.hole_sizes[start]), estimate(start)))
+            start = min(large_holes, key=lambda start: (self._estimate(self.hole_sizes[start]), self._estimate(start)))
             if (end := self._take_hole(start)) != start + nbytes:
                 self.free(start + nbytes, end - start - nbytes)
             return start

@@ -262,7 +262,7 @@ class Optimizer(Guarded, Restorable):
                     for name, ((shape, dtype), initial_value) in specs.items()
                 }
                 slots = {name: slot.assign(slots[name]) if name in slots else slot for name, slot in fresh.items()}
-                self._slots[x] = slots
+            self._slots[x] = slots
         return slots
 
     def _qualified_name(self, group: ParamGroup, parameter: NamedParameter) -> str:

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 
 from wengert.core.values import ArrayType
+from wengert.tensors.cell import tag_of
+from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.bindings import Guarded
+from wengert.transforms.jit.tracing import tracing_frames
 from wengert.utils.weak_identity_map import WeakIdentityMap
 
 Slots = dict[str, Tensor]  # the slots of one parameter, by name
@@ -35,6 +38,10 @@ class SlotTable(Guarded):
 
     def __setitem__(self, parameter: Tensor, slots: Slots) -> None:
         self._table[parameter] = slots
+        # The new slots of a top-level parameter are ordinary inputs of a jitted step, whose first trace is then reused.
+        if tag_of(parameter) is thread_state.frame.stack()[-1].tag:
+            for frame in tracing_frames():
+                frame.assumptions.accept_new_key(self._slots_by_id, id(parameter))
 
     def as_dict(self) -> dict[Tensor, Slots]:
         return dict(self._table.items())

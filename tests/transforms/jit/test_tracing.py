@@ -337,3 +337,21 @@ def test_a_program_prints_as_a_typed_listing():
         "  i: f32[4] = multiply(h, 2.0)",
         "  return a, i",
     ]
+
+
+def test_the_trace_that_creates_an_optimizers_slots_is_reused():
+    def train(wrap):
+        w = wg.Variable([1.0, -2.0])
+        adam = wg.optim.Adam([w], lr=0.1)
+        step = count_calls(lambda: adam.minimize(lambda: (w**4).sum()))
+        run, saved = wrap(step), None
+        for n in range(6):
+            run()
+            saved = adam.state_dict() if n == 1 else saved
+            if n == 3:
+                adam.load_state_dict(saved)  # This replaces the slots, which the next call must notice.
+        return w, len(step.calls)
+
+    (found, traces), (wanted, _) = train(wg.jit), train(lambda f: f)
+    assert_close(found, wanted)
+    assert traces == 2

@@ -85,13 +85,15 @@ class Formula(Factor):
     A formula whose value is a float is never multiplied or added to. Another formula takes it as an argument instead.
     """
 
-    __slots__ = ("args", "function", "low")
+    __slots__ = ("args", "final_bounds", "function", "low", "symbols")
 
     def __init__(self, function: Function, args: tuple[Polynomial | float, ...], low: float) -> None:
         super().__init__()
         self.function = function
         self.args = args
         self.low = low
+        self.symbols = set[Symbol]().union(*[symbols_in(arg) for arg in args if isinstance(arg, tuple)])
+        self.final_bounds: Bounds | None = None  # Cached if the symbols are abstract, as their bounds never change.
 
 
 _formulas: weakref.WeakValueDictionary[Hashable, Formula] = weakref.WeakValueDictionary()
@@ -101,7 +103,7 @@ def formula(function: Function, args: tuple[Polynomial | float, ...], low: float
     """Return the polynomial for `function(*args)`, whose value is at least `low`."""
     # A key that held the factors would keep their scope alive, and through it the formula. `repr` tells -0.0 from 0.0.
     key = function, *[_by_numbers(arg) if isinstance(arg, tuple) else repr(arg) for arg in args]
-    return of_factor(_formulas.setdefault(key, Formula(function, args, low)))
+    return of_factor(_formulas.get(key) or _formulas.setdefault(key, Formula(function, args, low)))
 
 
 def _by_numbers(polynomial: Polynomial) -> Hashable:
@@ -147,7 +149,7 @@ def symbols_in(polynomial: Polynomial) -> set[Symbol]:
             if isinstance(factor, Symbol):
                 found.add(factor)
             elif isinstance(factor, Formula):
-                found.update(*[symbols_in(arg) for arg in factor.args if isinstance(arg, tuple)])
+                found |= factor.symbols
     return found
 
 
@@ -250,6 +252,12 @@ def _factor_bounds(factor: Factor) -> Bounds:
     if isinstance(factor, Symbol):
         return factor.low, factor.high
     assert isinstance(factor, Formula)
+    if factor.final_bounds is None and all(symbol.scope is None for symbol in factor.symbols):
+        factor.final_bounds = _formula_bounds(factor)
+    return factor.final_bounds or _formula_bounds(factor)
+
+
+def _formula_bounds(factor: Formula) -> Bounds:
     if (division := constant_division(factor)) is not None:
         dividend, divisor = division
         low, high = (x if math.isinf(x) else x // divisor for x in bounds(dividend))

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import io
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
@@ -70,6 +70,7 @@ class Assumptions:
         self._call_log: outside_reads.CallLog | None = None
         self._length_hints = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
         self._has_append_only_lists = False
+        self._accepted_keys: dict[int, set[Hashable]] = {}  # By the id of the table.
         self._set_guards([], [])
 
     def add_root(self, name: str, function: object) -> None:
@@ -81,6 +82,20 @@ class Assumptions:
             self.arrays.guard_contents()  # The new code has no breakpoints, so it could read an array unnoticed.
         self.arrays.add(self.bindings, None, self._skips_large_arrays)
         self._draw_detector.set_generators(self.bindings.random_generators)
+
+    def accept_new_key(self, table: Mapping[int, object], key: int) -> None:
+        """Do not count a new `key` of `table` as a change, because the trace uses its value as a later call would."""
+        self._accepted_keys.setdefault(id(table), set()).add(key)
+
+    def _with_accepted_keys(self, bindings: list[Binding]) -> list[Binding]:
+        """Return `bindings` with new guards for each table that has gained only accepted keys."""
+        for keys in [x for x in bindings if x.key is len and id(x.owner) in self._accepted_keys]:
+            table = keys.owner
+            old_keys = {x.key for x in bindings if x.owner is table}
+            if isinstance(table, dict) and table.keys() <= old_keys | self._accepted_keys[id(table)]:
+                current = Bindings({keys.name.removeprefix("the keys of "): table}).bound
+                bindings = [x for x in bindings if x is not keys] + current
+        return bindings
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -112,7 +127,7 @@ class Assumptions:
 
     def finish(self) -> str | None:
         """Choose the guards. Return why the trace cannot be cached, or None if it can."""
-        bindings, iterators = self.bindings.bound, self.bindings.iterators
+        bindings, iterators = self._with_accepted_keys(self.bindings.bound), self.bindings.iterators
         array_guards = list(self.arrays.guards.values())
         if self.callbacks:
             bindings, array_guards, iterators = self._drop_callback_state(bindings, array_guards)
