@@ -3,7 +3,8 @@
 - `executable` compiles a program for `jit`, and `eager` runs single ops on large arrays.
 - `rewrites` and `schedule` make the decisions that suit a CPU.
 - `render` turns a kernel into an LLVM function, with the help of `loops`, `loop_body` and `instructions`. `gemm` and
-  `sorting` hold the kernels that are not loop nests. `builder` writes the LLVM text.
+  `sorting` hold the kernels that are not loop nests. `mathlib` and `scalar_math` expand the elementary functions,
+  and `builder` writes the LLVM text.
 - `calls` turns steps into calls of those kernels. `control_flow` renders each outermost loop or conditional as one
   function, with the help of `frames`.
 - `runtime` and `threads` run the compiled kernels, on memory from `allocator` and `tapes`.

@@ -6,6 +6,7 @@ package, `f` names the function that is being built.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +14,8 @@ from contextlib import AbstractContextManager, contextmanager
 INT = "i64"
 POINTER = "ptr"
 CACHE_LINE_BYTES = 64
+
+_UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'  # Marks a branch whose condition is almost never true.
 
 
 def vector(element_type: str, vector_width: int) -> str:
@@ -147,7 +150,8 @@ class Function:
     """An LLVM function under construction. `str` gives its definition.
 
     Attributes:
-        declarations: The declaration of each function that this function calls by name.
+        declarations: The declaration of each function that this function calls by name, and of each global
+            constant that it uses.
     """
 
     def __init__(self, name: str, return_type: str, parameter_types: Sequence[str]) -> None:
@@ -175,6 +179,12 @@ class Function:
 
     def constant(self, type: str, text: str) -> Register:
         return Register(self, type, text)
+
+    def global_constant(self, typed_value: str) -> Register:
+        """Return a pointer to read-only memory that holds a value. Equal values share their memory."""
+        name = f"constant{hashlib.sha256(typed_value.encode()).hexdigest()[:16]}"
+        self.declarations[name] = f"@{name} = private unnamed_addr constant {typed_value}"
+        return self.constant(POINTER, f"@{name}")
 
     def emit(self, type: str, instruction: str) -> Register:
         """Append an instruction whose result has this `type`, and return the result."""
@@ -275,7 +285,7 @@ class Function:
     def when(self, condition: Register, unlikely: bool = False) -> Iterator[None]:
         """Run the code of the `with` block only if `condition` is true."""
         inside, after = self._new_label(), self._new_label()
-        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if unlikely else ""
+        weights = _UNLIKELY if unlikely else ""
         self._lines += [f"br {condition}, label %{inside}, label %{after}{weights}", f"{inside}:"]
         yield
         self._jump(after, after)
@@ -302,11 +312,16 @@ class Function:
             self._jump(after, next_block)
 
     def if_else(
-        self, condition: Register, if_true: Callable[[], Register], if_false: Callable[[], Register]
+        self,
+        condition: Register,
+        if_true: Callable[[], Register],
+        if_false: Callable[[], Register],
+        unlikely: bool = False,
     ) -> Register:
         """Return the value of one of two branches. Unlike with `select`, only the code of that branch runs."""
         true_block, false_block, after = self._new_label(), self._new_label(), self._new_label()
-        self._lines += [f"br {condition}, label %{true_block}, label %{false_block}", f"{true_block}:"]
+        weights = _UNLIKELY if unlikely else ""
+        self._lines += [f"br {condition}, label %{true_block}, label %{false_block}{weights}", f"{true_block}:"]
         incoming = []
         for emit_branch, next_block in ((if_true, false_block), (if_false, after)):
             value = emit_branch()

@@ -11,7 +11,7 @@ import ctypes
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -47,6 +47,7 @@ GEMM_SCRATCH = Buffer(uint8, gemm.scratch_bytes())  # Stands for the scratch mem
 _MIN_SORT_TASK_ELEMENTS = 2048
 _CACHED_PRODUCT_PLANS = 4096
 
+Arguments = Sequence[Pointer | int]
 # A Python function that compiled code calls, with the values of the symbols and the address of its other arguments.
 Handler = Callable[[FactorValues, int], None]
 
@@ -56,7 +57,7 @@ class Call(NamedTuple):
 
     function: int
     tasks: int
-    arguments: Sequence[Pointer | int]
+    arguments: Arguments
 
 
 @dataclass
@@ -156,7 +157,7 @@ class CallPlanner:
 
     def _kernel_call(self, kernel: Kernel) -> Call:
         split = schedule.split_into_tasks(kernel, self.target)
-        arguments = [*render.pointer_arguments(kernel), *render.integer_arguments(kernel, split)]
+        arguments: Arguments = [*render.pointer_arguments(kernel), *render.integer_arguments(kernel, split)]
         return Call(self._kernels[kernel].address, 1 if split is None else split.tasks, arguments)
 
     def _sort_call(self, step: Step) -> Call:
@@ -167,13 +168,13 @@ class CallPlanner:
         else:
             rows_per_task = derive(_rows_per_sort_task, rows, length, low=1)
             tasks = derive(max, (rows + rows_per_task - 1) // rows_per_task, 1)
-        arguments = [*_pointers([step.keys, step.scratch, step.out]), rows, length, rows_per_task]
+        arguments: Arguments = [*_pointers([step.keys, step.scratch, step.out]), rows, length, rows_per_task]
         return Call(_load_argsort_kernel()["argsort"], tasks, arguments)
 
     def product_calls(self, step: MatmulStep, planned_words: Sequence[int]) -> list[Call]:
         """Return the call that multiplies and, if the product may be deep, the call that adds up its chunks."""
         function, tasks, *integers = planned_words
-        arguments = [*_pointers([step.a, step.b, step.out]), (GEMM_SCRATCH, 0), *integers]
+        arguments: Arguments = [*_pointers([step.a, step.b, step.out]), (GEMM_SCRATCH, 0), *integers]
         sum_function = gemm.sum_function_for(gemm.Product.of(step), self.target)
         return [Call(function, tasks, arguments), *([] if sum_function is None else [Call(sum_function, 1, arguments)])]
 
@@ -187,7 +188,7 @@ class CallPlanner:
 
         def plan(sizes: FactorValues, address: int) -> None:
             running.call = call = plan_call(product_for(sizes), target, threads.active_count())
-            words_at(address, gemm.PLANNED_WORD_COUNT)[:] = call.function, call.tasks, *call.late_arguments
+            words_at(address, gemm.PLANNED_WORD_COUNT)[:] = [call.function, call.tasks, *call.late_arguments]
 
         return self.python_call(plan, product)
 
@@ -195,7 +196,7 @@ class CallPlanner:
         """Return the bound symbols that occur in `sizes`, which is anything that `symbols_of` can search."""
         return [symbol for symbol in symbols_of(sizes) if symbol in self.bound_symbols] if self.bound_symbols else []
 
-    def python_call(self, handler: Handler, sizes: object = (), arguments: Collection[Pointer | int] = ()) -> Call:
+    def python_call(self, handler: Handler, sizes: object = (), arguments: Arguments = ()) -> Call:
         """Return a call of `handler`, which can evaluate `sizes`. An exception ends the run, and is propagated."""
         symbols = self.bound_symbols_of(sizes)
         self._handlers.append((handler, symbols))

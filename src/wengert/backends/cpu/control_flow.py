@@ -24,9 +24,12 @@ from wengert.compiler.kernels import (
     Conditional,
     HostCall,
     Kernel,
+    LoopNest,
     MatmulStep,
+    Plan,
     SortStep,
     Step,
+    Store,
     TapeStep,
     WhileLoop,
     bodies_of,
@@ -34,9 +37,13 @@ from wengert.compiler.kernels import (
     tape_buffers,
     walk_steps,
 )
+from wengert.core.ir.analysis import last_uses
+from wengert.core.ir.scalar import Expr, walk
 from wengert.core.sizes.numbers import Size, from_symbol, provably_at_most
 from wengert.core.sizes.polynomials import Symbol
 from wengert.core.sizes.substitution import symbols_of
+
+_ControlFlow = WhileLoop | Conditional | BindSize | TapeStep
 
 # Work is an estimated number of instructions, as in `schedule`.
 _MAX_INLINE_WORK = 4096  # For a kernel with more work, the time of a call does not matter.
@@ -45,27 +52,69 @@ _CALL_WORK = 100
 _WORK_BETWEEN_SIGNAL_CHECKS = 1 << 27  # After this much work, a loop lets Python handle signals such as Ctrl-C.
 
 
-def group_steps(steps: Sequence[Step]) -> list[list[Step]]:
-    """Divide the steps at the top level of a plan into the groups that become one command each.
+class Group(NamedTuple):
+    """Steps at the top level of a plan that become one function, or a single step that needs no control flow.
 
-    A group is a single step, unless later steps need what only registers hold: a bound size or a record's address.
+    Attributes:
+        shared: The buffers that are also used outside the group, including inputs, outputs and constants.
+        live_after: The buffers that are used after the group.
+        initial_values: The scalars whose values, when the group starts, depend on nothing but sizes.
     """
-    groups = []
-    start = 0
-    while start < len(steps):
-        end = len(steps) if isinstance(steps[start], BindSize | TapeStep) else start + 1
-        groups.append(list(steps[start:end]))
-        start = end
-    return groups
+
+    steps: Sequence[Step]
+    shared: set[Buffer]
+    live_after: set[Buffer]
+    initial_values: dict[Buffer, Expr]
 
 
-def is_control_flow(group: Sequence[Step]) -> bool:
-    return isinstance(group[0], WhileLoop | Conditional | BindSize | TapeStep)
+def group_steps(plan: Plan) -> list[Group | Step]:
+    """Return the plan's steps, with each outermost loop or conditional as a group.
+
+    A step whose result only registers hold, a bound size or a record's address, forms a group with all later steps.
+    """
+    steps = plan.steps
+    if not any(isinstance(step, _ControlFlow) for step in steps):
+        return list(steps)
+    uses = [buffers_in([step]) for step in steps]
+    last_use = last_uses([*uses, plan.outputs])
+    seen = set(plan.inputs)
+    known: dict[Buffer, Expr] = {}
+    items: list[Group | Step] = []
+    for position, step in enumerate(steps):
+        if isinstance(step, _ControlFlow):
+            end = position + 1 if bodies_of(step) else len(steps)
+            used = {buffer for buffers in uses[position:end] for buffer in buffers}
+            live_after = {buffer for buffer in used if last_use[buffer] >= end}
+            shared = live_after | {buffer for buffer in used if buffer in seen or buffer.data is not None}
+            initial_values = {buffer: value for buffer, value in known.items() if buffer in used}
+            items.append(Group(steps[position:end], shared, live_after, initial_values))
+            if end == len(steps):
+                break
+        else:
+            items.append(step)
+        seen |= uses[position]
+        _update_known_values(known, step)
+    return items
 
 
-def inline_kernels(group: Sequence[Step]) -> set[Kernel]:
+def _update_known_values(known: dict[Buffer, Expr], step: Step) -> None:
+    """Track the scalars that are computed without loads. LLVM drops many checks if it sees a counter's start."""
+    for access in step.writes():
+        known.pop(access.buffer, None)
+    if isinstance(step, Kernel) and len(step.nests) == 1 and not step.nests[0].shape:
+        for (buffer, _, _), value, _, dynamic_offset in step.nests[0].stores:
+            is_integer = buffer.size == 1 and buffer.dtype.kind in "biu" and dynamic_offset is None
+            if is_integer and all(node.opcode != "load" for node in walk([value])):
+                known[buffer] = value
+
+
+def buffers_in(steps: Iterable[Step]) -> set[Buffer]:
+    return {buffer for step in walk_steps(steps) for buffer in own_buffers(step)}
+
+
+def inline_kernels(group: Group) -> set[Kernel]:
     """Return the kernels that the function for `group` contains. It calls the others."""
-    steps = list(walk_steps(group))
+    steps = list(walk_steps(group.steps))
     kernels = [step for step in steps if isinstance(step, Kernel)]
     symbols = {step.symbol for step in steps if isinstance(step, BindSize)}
     bounded = {x for x in kernels if not symbols.isdisjoint(symbols_of([nest.shape for nest in x.nests]))}
@@ -107,16 +156,10 @@ class Surroundings(NamedTuple):
     is_profiled: bool
 
 
-def render_group(
-    group: Sequence[Step], name: str, shared: Collection[Buffer], surroundings: Surroundings
-) -> tuple[list[Function], list[Argument]]:
-    """Return the functions for `group`, of which the kernel `name` runs the group, and the arguments of that kernel.
-
-    Args:
-        shared: The buffers that the group does not have to itself: inputs, outputs, constants and those of other steps.
-    """
+def render_group(group: Group, name: str, surroundings: Surroundings) -> tuple[list[Function], list[Argument]]:
+    """Return the functions for `group`, of which the kernel `name` runs the group, and the arguments of that kernel."""
     frame = Frame(name, surroundings.planner, surroundings.locate)
-    _ControlFlowEmitter(frame, group, shared, surroundings).emit()
+    _ControlFlowEmitter(frame, group, surroundings).emit()
     return [frame.f, frame.entry_point()], frame.arguments
 
 
@@ -128,19 +171,17 @@ class _ControlFlowEmitter:
         fuel: The work that is left until the next check for signals.
     """
 
-    def __init__(
-        self, frame: Frame, group: Sequence[Step], shared: Collection[Buffer], surroundings: Surroundings
-    ) -> None:
+    def __init__(self, frame: Frame, group: Group, surroundings: Surroundings) -> None:
         self.frame = frame
         self.f = f = frame.f
         self.group = group
         self.surroundings = surroundings
         self.planner = surroundings.planner
-        steps = list(walk_steps(group))
-        on_tapes = tape_buffers(group)
+        steps = list(walk_steps(group.steps))
+        on_tapes = tape_buffers(group.steps)
         buffers = [buffer for step in steps for buffer in own_buffers(step) if buffer not in on_tapes]
         buffers += [GEMM_SCRATCH for step in steps if isinstance(step, MatmulStep)]
-        frame.place(list(dict.fromkeys(buffers)), shared, surroundings.may_alias)
+        frame.place(list(dict.fromkeys(buffers)), group.shared, surroundings.may_alias)
 
         used_tapes = dict.fromkeys(step.tape for step in steps if isinstance(step, TapeStep))
         if used_tapes:
@@ -150,8 +191,11 @@ class _ControlFlowEmitter:
         self.fuel = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
 
     def emit(self) -> None:
-        self._emit_steps(self.group, self.surroundings.is_profiled)
-        self.frame.write_back({access.buffer for step in self.group for access in step.writes()})
+        group = self.group
+        for buffer, value in group.initial_values.items():
+            self._emit_inline_kernel(Kernel([LoopNest((), [Store(Access(buffer, 0, ()), value)])]))
+        self._emit_steps(group.steps, self.surroundings.is_profiled)
+        self.frame.write_back(group.live_after.intersection(x.buffer for step in group.steps for x in step.writes()))
         for position, cursor in self.cursors.items():
             self._tape_word(position, tapes.CURSOR).store(cursor.get())
         self.f.ret(0)
@@ -185,8 +229,7 @@ class _ControlFlowEmitter:
         frame = self.frame
         match step:
             case Kernel() if step in self.surroundings.inline:
-                sizes = {size: frame.size(size) for size in schedule.kernel_sizes(step)}
-                render.emit_inline_kernel(self.f, step, self.planner.target, self._address, sizes)
+                self._emit_inline_kernel(step)
             case BoundsCheckStep():
                 self._emit_check(step)
             case BindSize():
@@ -200,6 +243,10 @@ class _ControlFlowEmitter:
                 frame.call(self.planner.product_calls(step, list(map(from_symbol, symbols))), [step.out.buffer])
             case _:
                 frame.call(self.planner.calls_for(step), {access.buffer for access in step.writes()})
+
+    def _emit_inline_kernel(self, kernel: Kernel) -> None:
+        sizes = {size: self.frame.size(size) for size in schedule.kernel_sizes(kernel)}
+        render.emit_inline_kernel(self.f, kernel, self.planner.target, self._address, sizes)
 
     def _address(self, access: Access) -> Register:
         return self.frame.address(access.buffer, access.offset)

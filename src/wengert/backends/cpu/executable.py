@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import cast
@@ -19,6 +18,7 @@ import numpy as np
 from wengert.backends.cpu import control_flow, gemm, rewrites, toolchain
 from wengert.backends.cpu.allocator import allocator, array_factory
 from wengert.backends.cpu.calls import GEMM_SCRATCH, Call, CallPlanner
+from wengert.backends.cpu.control_flow import Group
 from wengert.backends.cpu.runtime import Argument, ArrayFactory, Command, CommandTable, immediate, make_runner, runtime
 from wengert.backends.cpu.tapes import TapeAllocator
 from wengert.compiler import memory, pipeline
@@ -32,7 +32,6 @@ from wengert.compiler.kernels import (
     Step,
     TapeStep,
     WhileLoop,
-    own_buffers,
     tape_buffers,
     walk_steps,
 )
@@ -104,16 +103,15 @@ class CPUProgram:
         self._tapes = TapeAllocator(step.tape for step in steps if isinstance(step, TapeStep))
         self._tape_table: Argument = (len(plan.inputs) + len(allocated_types) + 1, 0)
 
-        groups = control_flow.group_steps(plan.steps)
-        nests = list(filter(control_flow.is_control_flow, groups))
-        inline = {kernel for group in nests for kernel in control_flow.inline_kernels(group)}
+        items = control_flow.group_steps(plan)
+        inline = {kernel for item in items if isinstance(item, Group) for kernel in control_flow.inline_kernels(item)}
         called = [step for step in steps if isinstance(step, Kernel) and step not in inline]
         # An output that is updated in place may be the memory of an input, which need not be aligned.
         unaligned = {plan.outputs[n] for n in self.in_place} | tape_buffers(plan.steps)
         with toolchain.lock:
             self._planner = planner = CallPlanner(steps, called, unaligned, toolchain.host_target())
-            commands = self._commands_for(groups, inline)
-            used_buffers = _buffers_in(plan.steps)
+            commands = self._commands_for(items, inline)
+            used_buffers = control_flow.buffers_in(plan.steps)
             work = _MAX_WORK_WITH_GIL + 1 if planner.bound_symbols else sum(map(_estimate_work, steps))
             self._table = CommandTable(
                 commands,
@@ -144,41 +142,30 @@ class CPUProgram:
 
     # Encoding the steps as commands
 
-    def _commands_for(self, groups: Sequence[Sequence[Step]], inline: set[Kernel]) -> list[Command]:
-        planner = self._planner
-        nest_commands = iter(self._load_control_flow(groups, inline))
+    def _commands_for(self, items: Sequence[Group | Step], inline: set[Kernel]) -> list[Command]:
+        plan, planner = self.plan, self._planner
+        may_alias = {x for output, input in self.in_place.items() for x in (plan.outputs[output], plan.inputs[input])}
+        surroundings = control_flow.Surroundings(
+            planner, self._locate, inline, may_alias, self._tapes, self._tape_table, self._is_profiled
+        )
         commands = []
-        for group in groups:
-            if control_flow.is_control_flow(group):
-                commands.append(next(nest_commands))
+        for item in items:
+            if isinstance(item, Group):
+                commands.append(self._load_group(item, surroundings))
                 continue
             if self._is_profiled:
-                commands.append(self._command(planner.profiler_event(group[0])))
-            commands += map(self._command, planner.calls_for(group[0]))
+                commands.append(self._command(planner.profiler_event(item)))
+            commands += map(self._command, planner.calls_for(item))
         if self._is_profiled:
             commands.append(self._command(planner.profiler_event(None)))
         return commands
 
-    def _load_control_flow(self, groups: Sequence[Sequence[Step]], inline: set[Kernel]) -> list[Command]:
-        """Compile the function of each group that is control flow, and return the commands that call them."""
-        nests = list(filter(control_flow.is_control_flow, groups))
-        if not nests:
-            return []
-        plan = self.plan
-        user_counts = Counter(buffer for group in groups for buffer in _buffers_in(group))
-        shared = {x for x, count in user_counts.items() if count > 1 or x.data is not None}
-        shared.update(plan.inputs, plan.outputs)
-        may_alias = {x for output, input in self.in_place.items() for x in (plan.outputs[output], plan.inputs[input])}
-        surroundings = control_flow.Surroundings(
-            self._planner, self._locate, inline, may_alias, self._tapes, self._tape_table, self._is_profiled
-        )
-        commands = []
-        for group in nests:
-            functions, arguments = control_flow.render_group(group, "nest", shared, surroundings)
-            has_loop = any(isinstance(step, WhileLoop) for step in walk_steps(group))
-            self._keep_alive.append(library := toolchain.load(functions, runtime().exports, optimize=has_loop))
-            commands.append(Command(library["nest"], 1, arguments))
-        return commands
+    def _load_group(self, group: Group, surroundings: control_flow.Surroundings) -> Command:
+        """Compile the function of a loop or a conditional, and return the command that calls it."""
+        functions, arguments = control_flow.render_group(group, "nest", surroundings)
+        has_loop = any(isinstance(step, WhileLoop) for step in walk_steps(group.steps))
+        self._keep_alive.append(library := toolchain.load(functions, runtime().exports, optimize=has_loop))
+        return Command(library["nest"], 1, arguments)
 
     def _command(self, call: Call) -> Command:
         arguments = [self._locate(*x) if isinstance(x, tuple) else immediate(x) for x in call.arguments]
@@ -257,10 +244,6 @@ class CPUExecutable(Executable):
 
     def listing(self) -> list[str]:
         return self.program.listing()
-
-
-def _buffers_in(steps: Sequence[Step]) -> set[Buffer]:
-    return {buffer for step in walk_steps(steps) for buffer in own_buffers(step)}
 
 
 def _estimate_work(step: Step) -> int:

@@ -65,10 +65,20 @@ def _intrinsic_suffix(x: Register) -> str:
     return prefix + {"float": "f32", "double": "f64", "ptr": "p0"}.get(x.element_type, x.element_type)
 
 
+def _float_text(number: Scalar) -> str:
+    """LLVM spells a float of either size as the hexadecimal bits of a double."""
+    return f"0x{struct.pack('>d', number).hex()}"
+
+
+def lookup(f: Function, table: Sequence[float], index: Register) -> Register:
+    """Return the element of a constant table of float64 numbers at a scalar `index`."""
+    elements = ", ".join(f"double {_float_text(number)}" for number in table)
+    return (f.global_constant(f"[{len(table)} x double] [{elements}]") + index * 8).load("double")
+
+
 def constant(f: Function, number: Scalar, dtype: DType, vector_width: int) -> Register:
     """Return a vector that has `number` in every SIMD lane."""
-    # LLVM spells a float of either size as the hexadecimal bits of a double.
-    text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else str(int(number.real))
+    text = _float_text(number) if dtype.kind == "f" else str(int(number.real))
     return f.splat(f.constant(register_type(dtype), text), vector_width)
 
 
@@ -103,6 +113,9 @@ def _extremum(f: Function, opcode: str, dtype: DType, x: Register, y: Register) 
     if dtype.kind != "f":
         return result
     x_is_nan = operate(f, "not_equal", dtype, [x, x])
+    if x.vector_width == 1:
+        # If this case gave `x` itself, LLVM would merge both choices into a branch that the processor cannot predict.
+        return f.if_else(x_is_nan, lambda: x.apply("fadd", x), lambda: result, unlikely=True)
     return f.select(x_is_nan, x, result)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import cast
 
-from wengert.backends.cpu import instructions
+from wengert.backends.cpu import instructions, scalar_math
 from wengert.backends.cpu.builder import CACHE_LINE_BYTES, INT, Function, Operand, Register, StackSlot, vector
 from wengert.backends.cpu.instructions import memory_type, operate, register_type
 from wengert.backends.cpu.mathlib import POLYNOMIALS
@@ -55,6 +55,7 @@ class LoopBodyEmitter:
         counters: dict[int, Register],
         streamed: StreamedWrites,
         sizes: SizeOperands,
+        is_inline: bool,
     ) -> None:
         self.sizes = sizes
         self.active_lanes: Register | None = None
@@ -63,7 +64,8 @@ class LoopBodyEmitter:
         self.base_address = base_address
         self.counters = counters
         self.streamed = streamed
-        roots = rewrite(nest.roots(), _expand_elementary_function)
+        roots = rewrite(nest.roots(), scalar_math.expand) if is_scalar and is_inline else nest.roots()
+        roots = rewrite(roots, _expand_elementary_function)
         if not is_scalar:
             roots = rewrite(roots, _remove_branch)
         self.stores = nest.with_roots(roots)
@@ -132,15 +134,17 @@ class LoopBodyEmitter:
                 return instructions.cast(f, args[0], node.args[0].dtype, dtype)
             case "bitcast":
                 return args[0].convert("bitcast", vector(register_type(dtype), vector_width))
+            case "lookup":
+                return instructions.lookup(f, cast("tuple[float, ...]", node.detail), args[0])
             case "complex_library":
                 name, part = cast("tuple[str, int]", node.detail)
                 return instructions.complex_call(f, name, part, args)
             case "library_fallback":
-                needs_fallback, x, approximation = args
+                needs_fallback, *operands, approximation = args
                 result = StackSlot(f, approximation)
                 in_any_lane = needs_fallback.convert("bitcast", f"i{vector_width}").not_equals(0)
                 with f.when(in_any_lane, unlikely=True):
-                    fallback = instructions.library_call(f, str(node.detail), [x])
+                    fallback = instructions.library_call(f, str(node.detail), operands)
                     result.set(f.select(needs_fallback, fallback, approximation))
                 return result.get()
         return operate(f, node.opcode, node.args[-1].dtype, args)

@@ -3,7 +3,7 @@
 The *free* loops, which are not reduced, go outside. The reduced loops go inside them, with an accumulator for each
 reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector. If
 that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors, unless the last
-vector may overlap the previous vector.
+vector may overlap the previous vector, or the nest is inline in the function of a loop.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ Bounds = dict[int, tuple[Operand, Operand]]  # The start and the stop of each lo
 _EmitIteration = Callable[[Register, int], None]  # Takes the counter of a loop, and the width of its vectors.
 
 _MAX_MASKED_WIDTH = 16
+_NARROW_WIDTH = 4
 
 
 class LoopNestEmitter:
@@ -38,6 +39,7 @@ class LoopNestEmitter:
         prefetches: The memory to prefetch in each iteration.
         sizes: The registers of the nest's symbolic sizes.
         overlaps: Whether a row ends with a whole vector, which may repeat iterations of the previous vector.
+        is_inline: Whether the nest is part of the function of a loop. Its rows are then often short.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class LoopNestEmitter:
         prefetches: Sequence[schedule.Prefetch] = (),
         sizes: SizeOperands | None = None,
         overlaps: bool = False,
+        is_inline: bool = False,
     ) -> None:
         self.f = f
         self.nest = nest
@@ -61,7 +64,10 @@ class LoopNestEmitter:
         self.counters = counters = dict(counters or {})
         self.prefetches = prefetches
         self.overlaps = overlaps
-        self.body = LoopBodyEmitter(f, nest, vector_width == 1, base_address, counters, streamed or {}, sizes or {})
+        self.is_inline = is_inline
+        self.body = LoopBodyEmitter(
+            f, nest, vector_width == 1, base_address, counters, streamed or {}, sizes or {}, is_inline
+        )
         self.vector_axis = self.body.vector_axis
         axes = [axis for axis in range(len(nest.shape)) if axis not in counters]
         self.free_axes = [axis for axis in axes if axis not in nest.reduced]
@@ -120,6 +126,8 @@ class LoopNestEmitter:
                 last_start = f.value(self.body.operand(size)) - step
                 with f.loop(start, stop, step) as counter:
                     emit_iteration(f.minimum(counter, last_start), step)
+            elif type(size) is Size and self.is_inline:
+                self._emit_loops_of_narrowing_vectors(f.value(start), f.value(stop), emit_iteration)
             elif type(size) is Size:
                 self._emit_vector_loop_with_masked_remainder(f.value(start), f.value(stop), emit_iteration)
             else:
@@ -149,6 +157,17 @@ class LoopNestEmitter:
             self.body.active_lanes = stop - counter
             emit_iteration(counter, masked_width)
             self.body.active_lanes = None
+
+    def _emit_loops_of_narrowing_vectors(self, start: Register, stop: Register, emit_iteration: _EmitIteration) -> None:
+        """Cover a short row without masks.
+
+        Masked stores are slow on AMD processors, and a vector load has to wait if an element of it was just stored.
+        """
+        for width in dict.fromkeys([self.vector_width, min(self.vector_width, _NARROW_WIDTH), 1]):
+            end = stop - (stop - start) % width
+            with self.f.loop(start, end, width) as counter:
+                emit_iteration(counter, width)
+            start = end
 
     def _new_accumulator(self, store: Store, terms: float, vector_width: int) -> Accumulator:
         combine, dtype = str(store.combine), store.value.dtype

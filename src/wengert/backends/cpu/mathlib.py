@@ -3,8 +3,8 @@
 Each function reduces its argument to a small interval, and evaluates a truncated Taylor series there. The expressions
 may contain three opcodes that only `loop_body` knows:
 
-- `library_fallback(condition, x, approximation)` is `approximation`, except in the rare SIMD lanes where the
-  condition holds. There it is the math library's function of `x`, which the node's `detail` names.
+- `library_fallback(condition, *args, approximation)` is `approximation`, except in the rare SIMD lanes where the
+  condition holds. There it is the math library's function of `args`, which the node's `detail` names.
 - `branch(condition, a, b)` is `where`. Scalar code branches and computes only one side.
 - `fast_path(condition, cheap, general)` is `general`, which equals `cheap` where the condition holds. Scalar code
   branches and computes only one side, and vector code ignores `cheap`.
@@ -22,11 +22,11 @@ import numpy as np
 from wengert.core.dtypes import DType, int32
 from wengert.core.ir.scalar import Expr, call, equal, literal, polynomial, select
 
-_LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
-_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615390820314")
+LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
+HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747229615390820314")
 
 
-class _FloatLayout:
+class FloatLayout:
     """The bit layout of float32 or float64, and the operations that depend on it."""
 
     def __init__(self, dtype: DType) -> None:
@@ -75,16 +75,16 @@ def _at_least(x: Expr, bound: float) -> Expr:
     return select(x < bound, bound, x)
 
 
-def _split_exp(x: Expr, layout: _FloatLayout, offset: int) -> tuple[Expr, Expr]:
+def _split_exp(x: Expr, layout: FloatLayout, offset: int) -> tuple[Expr, Expr]:
     """Find the integer `n` and the small `q` with `exp(x) = 2**n * (1 + q)`, and return `n + offset` and `q`."""
     n, offset_n = layout.round_product(x, 1 / math.log(2), offset)
-    r = layout.subtract_multiple(x, n, _LN2, parts=2)
+    r = layout.subtract_multiple(x, n, LN2, parts=2)
     coefficients = [1 / math.factorial(k) for k in range(2, 8 if layout.is_float32 else 14)]
     return offset_n, call("fma", r * r, _polynomial(r, coefficients), r)
 
 
 def exp(x: Expr) -> Expr:
-    layout = _FloatLayout(x.dtype)
+    layout = FloatLayout(x.dtype)
     underflow, overflow = (-104, 89) if layout.is_float32 else (-746, 710)
     exponent, q = _split_exp(_at_least(_at_most(x, overflow), underflow), layout, 2 * layout.bias)
     # `2**n` is applied as two factors, so that the result can overflow to infinity or be subnormal.
@@ -94,7 +94,7 @@ def exp(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    layout = _FloatLayout(x.dtype)
+    layout = FloatLayout(x.dtype)
     overflow = 89 if layout.is_float32 else 710
     # Below -40, the result rounds to -1.
     exponent, q = _split_exp(_at_least(_at_most(x, overflow), -40), layout, layout.bias - 1)
@@ -103,7 +103,7 @@ def expm1(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    layout = _FloatLayout(x.dtype)
+    layout = FloatLayout(x.dtype)
     exponent, q = _split_exp(_at_most(2 * abs(x), 40), layout, layout.bias)  # Beyond 40, the result rounds to 1.
     scale = layout.power_of_two(exponent)
     expm1_of_2x = call("fma", scale, q, scale - 1)
@@ -111,7 +111,7 @@ def tanh(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    layout = _FloatLayout(x.dtype)
+    layout = FloatLayout(x.dtype)
     # Write `x` as `2**n * (1 + f)`, with `1 + f` between sqrt(1/2) and sqrt(2).
     is_subnormal = x < float(np.finfo(x.dtype).smallest_normal)
     bits = select(is_subnormal, x * 2.0**64, x).bitcast(layout.signed_dtype)
@@ -121,7 +121,7 @@ def log(x: Expr) -> Expr:
     # log(1 + f) = 2 * atanh(s) = 2 * s + s * tail, where 2 * s = f - s * f.
     s = f / (2 + f)
     tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if layout.is_float32 else 10)])
-    ln2_high, ln2_low = layout.split_constant(_LN2, 2)
+    ln2_high, ln2_low = layout.split_constant(LN2, 2)
     result = call("fma", n, ln2_high, f + call("fma", s, tail - f, n * ln2_low))
     special_result = select(x > 0, x, select(equal(x, 0), literal(-math.inf, x.dtype), math.nan))
     return select((x > 0) & (x < math.inf), result, special_result)
@@ -137,16 +137,16 @@ def log1p(x: Expr) -> Expr:
 def _sin_or_cos_series(r: Expr, name: str) -> Expr:
     """Return the sine or the cosine of `r`, for `abs(r) <= pi / 4`."""
     square = r * r
-    terms = range(1, 6 if _FloatLayout(r.dtype).is_float32 else 10)
+    terms = range(1, 6 if FloatLayout(r.dtype).is_float32 else 10)
     if name == "cos":
         return call("fma", square, _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1)
     return call("fma", r * square, _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms[:-1]]), r)
 
 
 def _sin_or_cos(x: Expr, name: str) -> Expr:
-    layout = _FloatLayout(x.dtype)
+    layout = FloatLayout(x.dtype)
     n, quadrant = layout.round_product(x, 2 / math.pi)
-    r = layout.subtract_multiple(x, n, _HALF_PI, parts=3)
+    r = layout.subtract_multiple(x, n, HALF_PI, parts=3)
     if name == "cos":
         quadrant = quadrant + 1  # cos(x) = sin(x + pi / 2)
     is_even_quadrant = equal(quadrant & 1, 0)

@@ -168,7 +168,7 @@ def emit_inline_kernel(
     f: Function, kernel: Kernel, target: Target, base_address: BaseAddress, sizes: SizeOperands
 ) -> None:
     """Emit the whole kernel into `f`, as a single task."""
-    _emit_kernel(f, kernel, target, base_address, sizes)
+    _emit_kernel(f, kernel, target, base_address, sizes, is_inline=True)
 
 
 def _element_address(buffer_address: Register, access: Access, sizes: SizeOperands) -> Register:
@@ -185,6 +185,7 @@ def _emit_kernel(
     streamed: StreamedWrites | None = None,
     max_width: int = schedule.MAX_VECTOR_WIDTH,
     overlaps: bool = False,
+    is_inline: bool = False,
 ) -> None:
     """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack.
 
@@ -211,7 +212,15 @@ def _emit_kernel(
     if len(kernel.nests) == 1:
         vector_width = min(schedule.vector_width(first, target), max_width)
         LoopNestEmitter(
-            f, first, vector_width, base_address, bounds=bounds, streamed=streamed, sizes=sizes, overlaps=overlaps
+            f,
+            first,
+            vector_width,
+            base_address,
+            bounds=bounds,
+            streamed=streamed,
+            sizes=sizes,
+            overlaps=overlaps,
+            is_inline=is_inline,
         ).emit()
         return
     # The nest that computes most also prefetches, so that the other nests do not wait for memory.
@@ -236,4 +245,5 @@ def _emit_kernel(
                 streamed=streamed,
                 prefetches=prefetches,
                 sizes=sizes,
+                is_inline=is_inline,
             ).emit()
