@@ -37,7 +37,7 @@ from wengert.compiler.kernels import (
 from wengert.compiler.listing import listing
 from wengert.core import debug_hooks
 from wengert.core.dtypes import uint8
-from wengert.core.sizes.numbers import derive, estimate, from_symbol
+from wengert.core.sizes.numbers import derive, from_symbol
 from wengert.core.sizes.polynomials import FactorValues, Symbol
 from wengert.core.sizes.substitution import evaluate_sizes, size_evaluator, symbols_of
 from wengert.ops.gathering import BoundsCheck
@@ -211,7 +211,9 @@ class CallPlanner:
         """Return a call that tells the profiler which kernel starts next, if any."""
         is_kernel = next_step is not None and not isinstance(next_step, BoundsCheckStep)
         kernel_info = _kernel_info(next_step) if next_step and is_kernel else None
-        return self.python_call(lambda *_: debug_hooks.on_kernel_start(kernel_info))
+        return self.python_call(
+            lambda sizes, _: debug_hooks.on_kernel_start(evaluate_sizes(kernel_info, sizes)), kernel_info
+        )
 
 
 def words_at(address: int, count: int) -> ctypes.Array[ctypes.c_int64]:
@@ -243,4 +245,4 @@ def _kernel_info(step: Step) -> debug_hooks.KernelInfo:
     written = list(dict.fromkeys(access.buffer for access in step.writes()))
     source_location = next((buffer.location for buffer in reversed(written) if buffer.location), None)
     text = " ".join(line.strip() for line in listing([step]))
-    return debug_hooks.KernelInfo(text, source_location, sum(estimate(buffer.nbytes) for buffer in written))
+    return debug_hooks.KernelInfo(text, source_location, sum(buffer.nbytes for buffer in written))
