@@ -278,7 +278,15 @@ def _wrapped_array_refcount(cell: Cell) -> int:
     return sys.getrefcount(cast("GradTracer", cell._value).value)
 
 
-class Donation(FrameTag):
+class Suspension(FrameTag):
+    """A tag that takes the place of a cell's usual tag, so that each use of the cell calls `wait_for` first."""
+
+    def wait_for(self, cell: Cell) -> None:
+        """Give `cell` its usual tag back once the cell can be used, or raise."""
+        raise NotImplementedError
+
+
+class Donation(Suspension):
     """A temporary tag for the cells whose arrays a compiled call may be overwriting.
 
     Inside the `with` block, another thread that reads one of these cells waits until the call has finished.

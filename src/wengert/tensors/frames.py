@@ -30,9 +30,9 @@ from wengert.ops.transfer import move
 from wengert.tensors.cell import (
     TOP_LEVEL_TAG,
     Cell,
-    Donation,
     FrameTag,
     SharedMemory,
+    Suspension,
     ViewInfo,
     ViewOp,
     check_not_read_only,
@@ -44,6 +44,7 @@ from wengert.tensors.cell import (
 )
 from wengert.tensors.dtype_views import CastView
 from wengert.tensors.leaves import leaf_node, owns_node, track_as_leaf, track_as_leaf_again
+from wengert.tensors.possible_aliases import PossibleAliases
 from wengert.tensors.view_merging import skip_unused_bases
 
 
@@ -125,6 +126,7 @@ class Frame:
         outer_history: The source nodes of proxies whose history continues in the outer frame, with their originals.
         direct_tag: The same as `tag`, or None while reads need extra work: under `no_grad`, or if a cell is watched.
         pending_hooks: The handles of the hooks that were registered inside the transform and have not run yet.
+        possible_aliases: The cells that may be the same after a staged loop or branch, or None if there are none yet.
     """
 
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
@@ -143,6 +145,7 @@ class Frame:
         self.proxies: dict[int, Cell] = {}
         self.outer_history: dict[Node, Cell] = {}
         self.pending_hooks: set[object] = set()
+        self.possible_aliases: PossibleAliases | None = None
         self.set_mode(mode or Mode())
 
     def set_mode(self, mode: Mode) -> None:
@@ -198,7 +201,7 @@ class Frame:
 
     def resolve(self, cell: Cell) -> Cell:
         """Return `cell`, or its proxy if it belongs to an outer frame. The result's `_value` is up to date."""
-        while type(cell._tag) is Donation:  # A compiled call may be overwriting the cell's array.
+        while isinstance(cell._tag, Suspension):  # For example, a compiled call may be overwriting the cell's array.
             cell._tag.wait_for(cell)
         if cell._tag is self.tag:
             return cell
@@ -257,6 +260,10 @@ class Frame:
 
     # Writing
 
+    def track_aliases(self) -> PossibleAliases:
+        self.possible_aliases = self.possible_aliases or PossibleAliases(self.captures)
+        return self.possible_aliases
+
     def check_writable(self, cell: Cell) -> None:
         """Raise if `cell` cannot take a write that records history."""
         if self.is_leaf(root_of(self.resolve(cell))):
@@ -285,6 +292,8 @@ class Frame:
             path.append((root, view_info.op))
         if type(part) not in NUMPY_TYPES or device_of(root._value) is not CPU:  # A write keeps the target's device.
             part = move(part, device_of(root._value))
+        if self.possible_aliases is not None:
+            self.possible_aliases.note_write(root)
         invalidate_views(root)
         may_write_in_place = (
             path

@@ -145,6 +145,9 @@ def check_no_aliased_write(
     cells: Sequence[Cell], mutations: Sequence[Change], transform: str, deduplicated: bool = False
 ) -> None:
     """Raise if a written cell has an alias. Aliases get independent proxies, so one would miss the other's write."""
+    if (possible_aliases := thread_state.frame.possible_aliases) is not None:
+        written = [root_of(cells[position]) for position, action in mutations if action in _WRITES]
+        possible_aliases.check_distinct(written, list(map(root_of, cells)))
     if (cell := find_aliased_write(cells, mutations, deduplicated)) is not None:
         raise RuntimeError(
             f"{transform}: the function writes to a tensor of shape {cell._value.shape} whose elements it also "

@@ -17,7 +17,7 @@ from wengert.ops import elementwise as ew
 from wengert.ops.gathering import raise_if_any
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.tensors import operands
-from wengert.tensors.cell import ViewOp
+from wengert.tensors.cell import Cell, ViewOp
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import as_class, class_for_argument
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tensor
@@ -71,6 +71,12 @@ def mark_loop_counter(x: Tensor, *bounds: object) -> Tensor:
     if isinstance(x, TracedNumber):
         x._max_bits = max(_max_bit_length(bound) if isinstance(bound, int) else _COUNTER_BITS for bound in bounds)
     return x
+
+
+def copy_bit_bound(source: object, target: Cell) -> None:
+    """Give `target`, which has the value of `source`, the bound on the bit length that is known for `source`."""
+    if isinstance(source, TracedNumber) and isinstance(target, TracedNumber):
+        target._max_bits = _max_bit_length(source)
 
 
 def _max_bit_length(x: object) -> int:

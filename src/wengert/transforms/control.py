@@ -23,9 +23,6 @@ from wengert.core.dtypes import DType, bool_, int64, promote
 from wengert.core.shapes import as_int
 from wengert.core.tree import Tree
 from wengert.core.values import Tracer, Value, type_of, unwrapped
-from wengert.interpreters.control.branch import branch
-from wengert.interpreters.control.loop import run_loop
-from wengert.interpreters.control.scan import scan as flat_scan
 from wengert.ops import pointwise
 from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
@@ -182,19 +179,11 @@ def _run_traced_scan(
 ) -> tuple[Tree, Tree]:
     """Apply the scan op, and commit the writes of `body`. Return the final carry and the stacked outputs."""
     layout, read = StateLayout(body), thread_state.frame.read
-    carry_count, carried_count = len(carry.cells), len(layout.carried)
-
-    def flat_step(values: list[Value]) -> list[Value]:
-        old_carry, carried, elements, read_only = split_list(values, carry_count, carried_count, len(sequences.cells))
-        results, state = body(old_carry + elements, layout.unflatten(carried + read_only))
-        return [*results[:carry_count], *layout.carried_values(state), *results[carry_count:]]
-
-    initial = [*map(read, carry.cells), *layout.carried]
-    results = flat_scan(flat_step, initial, list(map(read, sequences.cells)), layout.read_only, step_count, reverse)
-    final_carry, carried, stacks = split_list(results, carry_count, carried_count)
+    initial, xs = list(map(read, carry.cells)), list(map(read, sequences.cells))
+    results, carried = layout.scan(body, initial, xs, step_count, reverse)
     layout.commit(carried)
-    _, stacked = cast("tuple[object, Tree]", body.results.with_values(final_carry + stacks))
-    return carry.with_values(final_carry), stacked
+    _, stacked = cast("tuple[object, Tree]", body.results.with_values(results))
+    return carry.with_values(results[: len(initial)]), stacked
 
 
 @api_boundary
@@ -240,7 +229,6 @@ def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree],
         init = f(init)
 
     carry = FlatTree(init, caller, "carry")
-    carry_count = len(carry.cells)
 
     def flat_condition(cells: list[Tensor]) -> Tensor:
         return wrap(_as_predicate(condition(carry.with_cells(cells)), caller, "the condition"))
@@ -249,18 +237,13 @@ def _while(caller: str, condition: Callable[[Tree], object], f: Callable[[Tree],
     traced_condition = TracedBody(caller, condition, flat_condition, carry.cells)
     layout = StateLayout(body, traced_condition)
 
-    def with_predicate(carry_values: list[Value], state: State) -> list[Value]:
+    def with_predicate(carry_values: list[Value], state: State) -> tuple[list[Value], State]:
         """Evaluate the condition, and return the loop op's carry, which starts with the predicate."""
         predicate, state = traced_condition(carry_values, state)
-        return [*predicate, *carry_values, *layout.carried_values(state)]
+        return predicate + carry_values, state
 
-    def flat_step(values: list[Value]) -> list[Value]:
-        _, carry_values, state_values = split_list(values, 1, carry_count)
-        return with_predicate(*body(carry_values, layout.unflatten(state_values)))
-
-    initial_state = layout.unflatten(layout.carried + layout.read_only)
-    initial = with_predicate(list(map(thread_state.frame.read, carry.cells)), initial_state)
-    _, final_carry, carried = split_list(run_loop(flat_step, initial + layout.read_only), 1, carry_count)
+    initial = with_predicate(list(map(thread_state.frame.read, carry.cells)), layout.initial_state)
+    (_, *final_carry), carried = layout.loop(lambda values, state: with_predicate(*body(values[1:], state)), *initial)
     layout.commit(carried)
     return carry.with_values(final_carry)
 
@@ -368,13 +351,11 @@ def _switch(
     result_types = _common_result_types(caller, bodies)
     layout = StateLayout(*bodies.values())
 
-    def flat_branch(body: TracedBody, values: list[Value]) -> list[Value]:
-        results, state = body([], layout.unflatten(values))
-        dtypes = [x._value.dtype for x in result_types]
-        return [*map(pointwise.cast, results, dtypes), *layout.carried_values(state)]
+    def step(body: TracedBody, args: list[Value], state: State) -> tuple[list[Value], State]:
+        results, state = body(args, state)
+        return list(map(pointwise.cast, results, [x._value.dtype for x in result_types])), state
 
-    flat_branches = [partial(flat_branch, body) for body in bodies.values()]
-    results, carried = split_list(branch(flat_branches, index, layout.carried + layout.read_only), len(result_types))
+    results, carried = layout.branch(index, [partial(step, body) for body in bodies.values()])
     layout.commit(carried)
     cells = [x._new_like(value, thread_state.frame.tag) for x, value in zip(result_types, results, strict=True)]
     return next(iter(bodies.values())).results.with_cells(cells)

@@ -229,7 +229,7 @@ class Compiled(Generic[P, T]):
             cache.insert_dynamic(family, entry)
         self._sizes.note_outcome(is_cached=uncacheable_reason is None)
         description = reports.describe_signature(attempt.arguments, attempt.traced.values, entry.dynamic)
-        self._log.add(description, cause, uncacheable_reason)
+        self._log.add(description, cause, uncacheable_reason, entry.control_notes)
         self._warn_if_traced_often()
         if not recomputes_views and entry.writes_to_aliased_input(inputs):
             return self._trace_and_run(attempt, recomputes_views=True)

@@ -32,11 +32,13 @@ class SymbolicSizes(NamedTuple):
         scope: Their scope, which also gets a symbol for each size that the function computes from data.
         pattern: For each traced argument, the symbol or the static size of each axis.
         known_sizes: The first computed sizes, if a compiled program has found them. NumPy may round differently.
+        origin: The shapes of the arguments, and their dynamic axes.
     """
 
     scope: SizeScope
     pattern: Sequence[Sequence[Symbol | int]]
     known_sizes: Sequence[int]
+    origin: tuple[Sequence[Shape], set[Axis]]
 
     @classmethod
     def create(cls, shapes: Sequence[Shape], dynamic_axes: set[Axis], known_sizes: Sequence[int]) -> SymbolicSizes:
@@ -50,7 +52,11 @@ class SymbolicSizes(NamedTuple):
             ]
             for position, shape in enumerate(shapes)
         ]
-        return cls(scope, pattern, known_sizes)
+        return cls(scope, pattern, known_sizes, (shapes, dynamic_axes))
+
+    def renewed(self) -> SymbolicSizes:
+        """Return fresh symbols for the same axes, for another attempt at the trace."""
+        return self.create(*self.origin, self.known_sizes)
 
     def shapes(self) -> list[Shape]:
         return [tuple(from_symbol(x) if isinstance(x, Symbol) else x for x in axes) for axes in self.pattern]

@@ -65,6 +65,7 @@ class CacheEntry:
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
             collectives, so it can be compiled only after that map has batched it.
         is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
+        control_notes: A line about each loop or branch that `autograph` has left to Python.
     """
 
     call: Call | StagedCall
@@ -86,6 +87,7 @@ class CacheEntry:
     tag: FrameTag
     is_in_named_axis: bool
     is_library_call: bool
+    control_notes: tuple[str, ...]
 
     @property
     def program(self) -> Program:

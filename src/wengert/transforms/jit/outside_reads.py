@@ -145,6 +145,13 @@ def may_read_files(bindings: Bindings) -> bool:
     return not bindings.names.isdisjoint(_FILE_READ_FUNCTIONS)
 
 
+def may_read_clock_or_entropy(bindings: Bindings) -> bool:
+    """Return whether the code reaches a source of changing values whose state cannot be saved, or opens a file."""
+    packages = set(map(package_of, bindings.libraries))
+    has_named_source = not bindings.names.isdisjoint(_ENTROPY_NAMES) or may_read_files(bindings)
+    return has_named_source or not packages.isdisjoint({"torch", *_NONDETERMINISTIC_MODULES})
+
+
 def may_draw(bindings: Bindings) -> bool:
     """Return whether the code reaches a source of random numbers, a clock, or a library that may use either."""
     packages = set(map(package_of, bindings.libraries)) - {"numpy", ""}

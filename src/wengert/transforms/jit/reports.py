@@ -63,9 +63,9 @@ class TraceLog:
         self.static_reason: str | None = None
         self.latest: deque[str] = deque(maxlen=MAX_TRACES)
 
-    def add(self, signature: str, cause: str, uncacheable_reason: str | None) -> None:
+    def add(self, signature: str, cause: str, uncacheable_reason: str | None, notes: Sequence[str]) -> None:
         ending = "" if uncacheable_reason is None else f", and is not kept because {uncacheable_reason}"
-        self.latest.append(f"{signature}: {cause}{ending}")
+        self.latest.append(f"{signature}: {cause}{ending}" + "".join(f"\n    {note}" for note in notes))
         self.count += 1
 
     def lines(self) -> list[str]:

@@ -33,17 +33,19 @@ from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action, Change
-from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.number import as_tensor_or_number, copy_bit_bound
 from wengert.tensors.numpy_argument import posing_as
 from wengert.tensors.numpy_tensor import plain_class_of
+from wengert.tensors.possible_aliases import AliasConflict
 from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
-from wengert.transforms.jit import usage
+from wengert.transforms.jit import control_plan, usage
 from wengert.transforms.jit.arguments import CallArguments, is_traced
 from wengert.transforms.jit.assumptions import Assumptions
 from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.jit.captured_arrays import ArrayGuard
+from wengert.transforms.jit.control_plan import ControlPlan, alias_conflict_error
 from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases, source_signature
@@ -126,6 +128,7 @@ class TracingFrame(Frame):
             if proxy is None:
                 proxy = self.add_input(cell)
                 self.sources.append(cell)
+                copy_bit_bound(cell, proxy)
             self.proxies[id(cell)] = proxy
         return self.resolve(self.proxies[id(cell)])
 
@@ -152,6 +155,7 @@ def trace_function(
     arguments: CallArguments,
     path: Sequence[int] | None = (),
     jit: JitOptions | None = None,
+    recomputes_views: bool = False,
 ) -> CacheEntry:
     """Call `f` on tracers, and return what it did as a cache entry. No tensor outside changes.
 
@@ -162,7 +166,32 @@ def trace_function(
         path: The outcomes of the first guards, as a failed call has found them. With None, `f` must not read a traced
             value in Python at all.
         jit: The options of `jit`, or None for another caller.
+        recomputes_views: As in `JitOptions`, for another caller.
     """
+    recomputes_views = recomputes_views if jit is None else jit.recomputes_views
+    if jit is None and control_plan.current.plan is not None:
+        return _trace_once(caller, f, arguments, path, jit, recomputes_views, None)
+    plan = ControlPlan()
+    with control_plan.following(plan):
+        while True:
+            try:
+                return _trace_once(caller, f, arguments, path, jit, recomputes_views, plan)
+            except AliasConflict as conflict:
+                plan.note_alias_conflict(conflict.statement)
+                plan.restarted_for.add(conflict.statement)
+                jit = jit and jit._replace(sizes=jit.sizes and jit.sizes.renewed())
+
+
+def _trace_once(
+    caller: str,
+    f: Callable[..., object],
+    arguments: CallArguments,
+    path: Sequence[int] | None,
+    jit: JitOptions | None,
+    recomputes_views: bool,
+    plan: ControlPlan | None,
+) -> CacheEntry:
+    """Make one attempt for `trace_function`. `plan` is None if an enclosing trace has the plan, and would start over."""
     # The classes of the containers among the arguments have methods that `f` may call, so they are guarded too.
     classes: set[type] = set()
     leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
@@ -172,7 +201,7 @@ def trace_function(
     outer, sizes = thread_state.frame, jit and jit.sizes
     scope, known_sizes = (sizes.scope, sizes.known_sizes) if sizes else (None, ())
     stager = GuardingInterpreter(caller, path, jit is not None, scope, known_sizes)
-    frame = TracingFrame(outer, stager, jit is not None and jit.recomputes_views)
+    frame = TracingFrame(outer, stager, recomputes_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
     frame.assumptions = assumptions
@@ -189,6 +218,14 @@ def trace_function(
         try:
             with assumptions.tracing():
                 result = CallArguments(args, kwargs, arguments.static).pass_to(f)
+                if frame.possible_aliases is not None:  # An outdated result must show while the trace can start over.
+                    for leaf in tree.flatten(result)[0]:
+                        if isinstance(leaf, Cell):
+                            frame.resolve(leaf)
+        except AliasConflict as conflict:
+            if plan is not None and (conflict.statement in plan.restarted_for or assumptions.finish() is not None):
+                raise alias_conflict_error(conflict) from None
+            raise
         except Exception as error:
             if scope and scope.stages and assumptions.finish() is None:
                 raise SymbolicTraceError from error
@@ -241,6 +278,7 @@ def trace_function(
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
         is_library_call=jit is not None and jit.is_library_call,
+        control_notes=plan.notes() if plan else (),
     )
 
 

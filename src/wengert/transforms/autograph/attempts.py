@@ -1,0 +1,217 @@
+"""An attempt to stage a statement, which leaves no trace if it fails, and the tracing of a block for such an attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from wengert.core.values import Value, unwrapped
+from wengert.interpreters.guards import GuardingInterpreter
+from wengert.interpreters.staging import StagingTracer
+from wengert.ops import pointwise
+from wengert.tensors import reading
+from wengert.tensors.cell import Cell, root_of
+from wengert.tensors.frames import thread_state
+from wengert.tensors.possible_aliases import AliasConflict, Outdated
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.autograph.python_state import PythonState
+from wengert.transforms.autograph.variables import (
+    Slot,
+    UnstageableError,
+    Values,
+    Variables,
+    is_mutable,
+    leaves_for,
+    slots_in,
+    walk,
+)
+from wengert.transforms.bodies import State, TracedBody, has_aliased_write
+from wengert.transforms.jit import control_plan, reports
+from wengert.transforms.jit.control_plan import ControlPlan
+
+T = TypeVar("T")
+Commit = Callable[[], T]  # Gives the variables and the written tensors their values after a staged statement.
+
+CALLER = "autograph"
+MAX_FAILURES = 3  # A statement is left to Python after this many failures in a row.
+
+
+class NotWorthStagingError(Exception):
+    """Python can run the statement just as well, so that the user need not be told."""
+
+
+class _AliasedWriteError(Exception):
+    """A block writes to a tensor that it also reaches through a view from outside."""
+
+
+def current_plan() -> ControlPlan:
+    """Return the plan of the running trace. Converted code that has outlived its trace gets a blank one."""
+    return control_plan.current.plan or ControlPlan()
+
+
+def is_traced(x: object) -> bool:
+    return isinstance(x, Tensor) and reading.is_traced(x)
+
+
+def can_guard(x: Tensor) -> bool:
+    """Return whether Python may read the traced `x`, as it may under `jit` outside staged statements."""
+    value = unwrapped(thread_state.frame.read(x))
+    return type(value) is StagingTracer and isinstance(value.level, GuardingInterpreter) and value.level.path is not None
+
+
+def require_python(reason: str) -> None:
+    """Give up the staged statements around the running code, if there are any."""
+    if current_plan().staging:
+        raise UnstageableError(reason)
+
+
+def aliases_of(x: Cell) -> list[Cell]:
+    """Return the cells of the running frame that may hold the elements of `x`."""
+    frame = thread_state.frame
+    root = root_of(frame.resolve(x))
+    return [root] if frame.possible_aliases is None else frame.possible_aliases.of(root)
+
+
+class Attempt:
+    """Tries to stage a statement.
+
+    Attributes:
+        variables: The variables of the statement.
+        python_state: The objects that the blocks can reach, as they were before the attempt.
+        recomputes_views: Whether blocks compute the views from outside anew, so that they see writes to the bases.
+    """
+
+    python_state: PythonState
+
+    def __init__(self, variables: Variables, blocks: Sequence[Callable[..., object]]) -> None:
+        self.variables, self.site, self.blocks = variables, variables.site, blocks
+        self.recomputes_views = False
+        self._plan = current_plan()
+        self._saved = variables.values()
+
+    def run(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T] | None:
+        """Return the result of `stage`, or None if Python has to run the statement."""
+        plan, site = self._plan, self.site
+        key = site, len(plan.staging)
+        reason = plan.python_only.get(site)
+        if plan.open_tries:
+            reason = "it is inside a `try` statement, which could not catch the errors of compiled code"
+        if reason is None and plan.failures[key] < MAX_FAILURES:
+            try:
+                commit = self._run_until_settled(stage)
+            except NotWorthStagingError:
+                plan.failures[key] = MAX_FAILURES
+            except Exception as error:
+                plan.failures[key] += 1
+                reason = _describe_failure(error)
+            else:
+                del plan.failures[key]
+                plan.reasons.pop(site, None)
+                return commit
+        if reason is not None:
+            plan.reasons[site] = reason
+        return None
+
+    def _run_until_settled(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T]:
+        """Call `stage`, and again whenever it has found out how to avoid a problem with aliases."""
+        plan = self._plan
+        if self.site in plan.staging:
+            raise UnstageableError("it is recursive")
+        self.python_state = PythonState(self.blocks)
+        plan.staging.append(self.site)
+        try:
+            while True:
+                try:
+                    return stage(self)
+                except _AliasedWriteError:
+                    self.recomputes_views = True
+                except AliasConflict as conflict:
+                    # A statement that has ended before this one began can be unrolled only by an enclosing attempt.
+                    if conflict.statement in plan.python_only:
+                        raise
+                    plan.note_alias_conflict(conflict.statement)
+                    if conflict.statement is self.site:
+                        raise UnstageableError(plan.python_only[self.site]) from None
+        finally:
+            plan.staging.pop()
+
+    def roll_back(self) -> None:
+        """Restore the variables and Python's objects. Raise if the latter have changed."""
+        self.variables.assign(self._saved)
+        if (change := self.python_state.restore()) is not None:
+            raise UnstageableError(change)
+
+    def check_aliased_writes(self, *blocks: TracedBlock) -> None:
+        if not self.recomputes_views and has_aliased_write(*[block.body for block in blocks]):
+            raise _AliasedWriteError
+
+
+def _describe_failure(error: Exception) -> str:
+    if isinstance(error, UnstageableError):
+        return str(error)
+    description = reports.describe_error(error)
+    if isinstance(error, TypeError) and str(error).startswith(f"inside {CALLER} "):
+        return f"{description.partition(' raises ')[0]} needs a traced value, such as the counter, in Python"
+    return description
+
+
+class TracedBlock:
+    """A block that has been traced once. `run` takes a tensor for each of `examples`, and returns the outputs.
+
+    Attributes:
+        body: Its program, which returns every tensor in `outputs`.
+        outputs: The values that the variables had at its end.
+        arguments: The tensors that `run` was given.
+        written: The positions of the arguments that it may write to.
+    """
+
+    def __init__(self, attempt: Attempt, run: Callable[[list[Tensor]], Values], examples: Sequence[Tensor]) -> None:
+        self._run = run
+        try:
+            self.body = TracedBody(CALLER, None, self._trace, examples, recomputes_views=attempt.recomputes_views)
+        except Exception:
+            attempt.roll_back()
+            raise
+        except BaseException:
+            with suppress(UnstageableError):
+                attempt.roll_back()
+            raise
+        attempt.roll_back()
+        containers = [x for value in self.outputs.values() for x in walk(value) if type(x) in (list, dict)]
+        self.new_containers = {id(x) for x in containers if not attempt.python_state.has_seen(x)}
+        if len(set(map(id, containers))) < len(containers):
+            raise UnstageableError("it leaves two names for one list or dict")
+
+    def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
+        frame, old_values = thread_state.frame, [x._value for x in arguments]
+        self.arguments, self.outputs = arguments, self._run(arguments)
+        self.written = {
+            n for n, x in enumerate(arguments) if x._value is not old_values[n] or isinstance(x._tag, Outdated)
+        }
+        tensors = {id(x): x for value in self.outputs.values() for x in walk(value) if isinstance(x, Tensor)}
+        self._positions = {key: position for position, key in enumerate(tensors)}
+        self._aliases = {key: aliases_of(x) for key, x in tensors.items() if is_mutable(x)}
+        self._originals = {key: capture.original for key, capture in frame.captures.items()}
+        return list(tensors.values())
+
+    def sources(self, leaf: object) -> tuple[list[Cell], list[Cell]]:
+        """Return the cells that may hold the elements of an output: those outside the block, and those inside."""
+        cells = self._aliases.get(id(leaf), [])
+        outside = [alias for x in cells if id(x) in self._originals for alias in aliases_of(self._originals[id(x)])]
+        return outside, [x for x in cells if id(x) not in self._originals]
+
+    def leaves(self, templates: Values) -> list[object]:
+        """Return the output for each slot of `templates`."""
+        return [leaf for name, template in templates.items() for leaf in leaves_for(template, self.outputs[name])]
+
+    def replay(self, templates: Values, args: list[Value], state: State) -> tuple[list[Value], State]:
+        """Apply the block's ops. Return a value for each slot of `templates`, and the new state."""
+        results, state = self.body(args, state)
+        pairs = zip(slots_in(templates), self.leaves(templates), strict=True)
+        return [self._value_for(slot, leaf, results) for slot, leaf in pairs], state
+
+    def _value_for(self, slot: Slot, leaf: object, results: list[Value]) -> Value:
+        if not isinstance(leaf, Tensor):
+            return slot.to_value(leaf)
+        return pointwise.cast(results[self._positions[id(leaf)]], slot.dtype)

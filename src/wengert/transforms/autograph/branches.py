@@ -1,0 +1,229 @@
+"""Stages `if` statements and conditional expressions, or lets Python take the branch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import combinations
+from typing import cast
+
+from wengert.core.dtypes import bool_, int64, is_inexact
+from wengert.core.ir.program import Program
+from wengert.core.values import Value
+from wengert.ops import elementwise as ew, pointwise
+from wengert.ops.gathering import raise_if_any
+from wengert.tensors.cell import Cell
+from wengert.tensors.frames import thread_state
+from wengert.tensors.number import TracedNumber
+from wengert.tensors.operands import default_float, to_value
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.autograph.attempts import (
+    CALLER,
+    Attempt,
+    Commit,
+    NotWorthStagingError,
+    TracedBlock,
+    aliases_of,
+    can_guard,
+    current_plan,
+    is_traced,
+)
+from wengert.transforms.autograph.sites import EXIT, RUNNING, VALUE, Site
+from wengert.transforms.autograph.variables import (
+    UnstageableError,
+    Values,
+    Variables,
+    fill,
+    is_mutable,
+    merge,
+    slot_for,
+    slots_in,
+    walk,
+)
+from wengert.transforms.bodies import StateLayout
+from wengert.utils.source_info import user_line
+
+Block = Callable[[], object]
+Condition = bool | Tensor
+
+_MAX_SPECULATED_OPS = 16
+
+
+def truth(x: object) -> Condition:
+    """Return `bool(x)`, which is a traced Python bool if `x` is traced."""
+    if isinstance(x, Tensor) and x.size == 1 and is_traced(x):
+        value = to_value(x.reshape(()) if x.shape else x, CALLER, x._value.dtype)
+        return TracedNumber.from_value(pointwise.cast(value, bool_), thread_state.frame.tag, default_float())
+    return bool(x)
+
+
+def negate(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool) else condition ^ True
+
+
+def read_condition(site: Site, condition: Condition) -> bool:
+    """Return a condition for Python to act on. Under `jit`, the program gets a guard if the condition is traced."""
+    try:
+        return bool(condition)
+    except Exception as error:
+        if (reason := current_plan().reasons.get(site)) is not None:
+            if current_plan().staging:
+                raise UnstageableError(f"{site} inside it cannot be compiled, because {reason}") from None
+            error.add_note(f"autograph: {site} cannot be compiled, because {reason}")
+        raise
+
+
+def run_branch(variables: Variables, condition: Condition, then: Block, otherwise: Block, *reachable: Block) -> object:
+    """Run one of two blocks, and return its value. If the blocks are not the user's, `reachable` has those they call."""
+    if not isinstance(condition, bool):
+        stage = partial(_stage, condition=condition, blocks=(then, otherwise))
+        if (commit := Attempt(variables, reachable or (then, otherwise)).run(stage)) is not None:
+            return commit()
+        condition = read_condition(variables.site, condition)
+    return then() if condition else otherwise()
+
+
+def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> Commit[object]:
+    variables, site = attempt.variables, attempt.site
+    initial = variables.values(site.live_before)
+
+    def run(block: Block, _: list[Tensor]) -> Values:
+        variables.assign(initial)
+        return {VALUE: block()} | variables.live_values()
+
+    traced = []
+    for block, other, is_taken in zip(blocks, blocks[::-1], (condition, negate(condition)), strict=True):
+        try:
+            traced.append(TracedBlock(attempt, partial(run, block), []))
+        except Exception as error:
+            if error is not current_plan().raised:
+                raise
+            return _replace_by_check(error, cast("Tensor", is_taken), other)
+    first, second = traced
+    attempt.check_aliased_writes(first, second)
+    templates = {name: merge(x, second.outputs[name], name, site) for name, x in first.outputs.items()}
+    for name in templates:
+        _check_containers_are_new(name, first, second)
+
+    layout, predicate = StateLayout(first.body, second.body), thread_state.frame.read(condition)
+    steps = [partial(block.replay, templates) for block in traced]
+    slots, carried = slots_in(templates), list[Value]()
+    if not layout.carried and all(_is_cheap_and_safe(x.body.entry.program) for x in traced) and not any(x.shape for x in slots):
+        choices = [step([], layout.initial_state)[0] for step in steps]
+        results = [pointwise.where(predicate, x, y) for x, y in zip(*choices, strict=True)]
+    else:
+        results, carried = layout.branch(pointwise.cast(~predicate, int64), steps)
+
+    def commit() -> object:
+        layout.commit(carried)
+        leaves = [slot.to_leaf(value) for slot, value in zip(slots, results, strict=True)]
+        for block in traced:
+            link_aliases(site, leaves, [block.sources(leaf) for leaf in block.leaves(templates)])
+        values = cast("Values", fill(templates, iter(leaves)))
+        variables.assign(values)
+        return values[VALUE]
+
+    return commit
+
+
+def _check_containers_are_new(name: str, first: TracedBlock, second: TracedBlock) -> None:
+    """A list from outside cannot be merged with another list, because a later change must reach the right one."""
+    found = [{id(x) for x in walk(block.outputs[name]) if type(x) in (list, dict)} for block in (first, second)]
+    if found[0] - first.new_containers != found[1] - second.new_containers:
+        raise UnstageableError("it chooses between lists or dicts")
+
+
+def _is_cheap_and_safe(program: Program) -> bool:
+    """Return whether the program may run even if its branch is not taken. Floats are left out for their derivatives."""
+    equations = [x for x in program.equations if x.op is not ew.positive]
+    return len(equations) <= _MAX_SPECULATED_OPS and all(
+        isinstance(op, pointwise.Elementwise | pointwise.Cast)
+        and not (op.can_fail or result.type.shape or is_inexact(result.type.dtype))
+        for op, _, results in equations
+        for result in results
+    )
+
+
+def _replace_by_check(error: Exception, is_taken: Tensor, other_block: Block) -> Commit[object]:
+    """Stage a branch that raises `error` as a check. The other block can then run unconditionally."""
+    if can_guard(is_taken):  # Python then raises the very exception, with its traceback.
+        raise NotWorthStagingError
+    if [type(x) for x in error.args] not in ([], [str]) or type(error).__init__.__class__ is type(_replace_by_check):
+        raise UnstageableError(f"it raises a {type(error).__name__} that holds more than a message")
+
+    def commit() -> object:
+        message = "".join(error.args).replace("{", "{{").replace("}", "}}")
+        raise_if_any(thread_state.frame.read(is_taken), type(error), message)
+        return other_block()
+
+    return commit
+
+
+def link_aliases(
+    statement: Hashable, leaves: Sequence[object], sources: Sequence[tuple[Iterable[Cell], Iterable[object]]]
+) -> None:
+    """Record what the results of a statement may share their elements with.
+
+    For each of `leaves`, `sources` has the cells from before the statement that it may be, and the tensors from inside
+    the statement, which tell whether two results may be the same.
+    """
+    results = [
+        (cast("Cell", leaf), list(outside), set(map(id, [*outside, *inside])))
+        for leaf, (outside, inside) in zip(leaves, sources, strict=True)
+        if is_mutable(leaf)
+    ]
+    pairs = [(leaf, cell) for leaf, outside, _ in results for cell in outside]
+    pairs += [(a, b) for (a, _, a_ids), (b, _, b_ids) in combinations(results, 2) if a_ids & b_ids]
+    for a, b in pairs:
+        thread_state.frame.track_aliases().add(a, b, statement)
+
+
+def select(condition: Condition, a: object, b: object) -> object:
+    """Return `a if condition else b`, for operands that have been computed already."""
+    if not isinstance(condition, bool) and slot_for(a) is not None and slot_for(b) is not None:
+        statement = f"the choice at {user_line()}"
+        try:
+            slots = slots_in(merge(a, b, VALUE))
+        except UnstageableError:
+            return a if condition else b
+        if not slots:
+            return a
+        if statement not in current_plan().python_only:
+            (slot,) = slots
+            result = slot.to_leaf(pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b)))
+            outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
+            link_aliases(statement, [result], [(outside, [])])
+            return result
+    return a if condition else b
+
+
+# The functions that rewritten code calls
+
+
+def run_if(site: Site, condition: Condition, then: Block, otherwise: Block) -> None:
+    if isinstance(condition, bool):
+        (then if condition else otherwise)()
+    else:
+        run_branch(Variables(site, then), condition, then, otherwise)
+
+
+def run_unless_exited(site: Site, rest: Block) -> None:
+    variables = Variables(site, rest)
+
+    def resume() -> None:
+        variables.resume()
+        rest()
+
+    run_branch(variables, truth(variables[EXIT] == RUNNING), resume, lambda: None, rest)
+
+
+def choose(site: Site, condition: Condition, then: Block, otherwise: Block) -> object:
+    return run_branch(Variables(site, then), condition, then, otherwise)
+
+
+def both(site: Site, left: object, right: Block) -> object:
+    return run_branch(Variables(site, right), truth(left), right, lambda: left, right)
+
+
+def either(site: Site, left: object, right: Block) -> object:
+    return run_branch(Variables(site, right), truth(left), lambda: left, right, right)

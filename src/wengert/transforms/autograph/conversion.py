@@ -1,0 +1,67 @@
+"""Makes the converted version of a function, which shares the original's globals, closure and defaults."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import NamedTuple
+
+from wengert.transforms.autograph.sites import EXIT, RUNTIME, SITES, Site
+from wengert.transforms.autograph.source import HIDDEN, UnconvertibleError, compile_definition, find_definition
+from wengert.transforms.autograph.statements import FunctionRewriter
+
+
+class _Conversion(NamedTuple):
+    code: CodeType
+    sites: tuple[Site, ...]
+
+
+# By the id of the original code, the conversion or the reason why there is none. Equal code objects may come from
+# different files, so they cannot be the keys themselves.
+_conversions: dict[int, _Conversion | str] = {}
+
+
+def convert(f: FunctionType, runtime: ModuleType) -> FunctionType:
+    """Return a version of `f` whose control flow calls `runtime`. Raise `UnconvertibleError` if there is none."""
+    original = f.__code__
+    if id(original) not in _conversions:
+        try:
+            _conversions[id(original)] = _convert_code(f)
+        except UnconvertibleError as error:
+            _conversions[id(original)] = str(error)
+        weakref.finalize(original, _conversions.pop, id(original), None)
+    conversion = _conversions[id(original)]
+    if isinstance(conversion, str):
+        raise UnconvertibleError(conversion)
+    cells = dict(zip(original.co_freevars, f.__closure__ or (), strict=True))
+    cells |= {RUNTIME: CellType(runtime), SITES: CellType(conversion.sites)}
+    closure = tuple(cells[name] for name in conversion.code.co_freevars)
+    converted = FunctionType(conversion.code, f.__globals__, f.__name__, f.__defaults__, closure)
+    converted.__kwdefaults__, converted.__qualname__ = f.__kwdefaults__, f.__qualname__
+    return converted
+
+
+def is_converted(f: FunctionType) -> bool:
+    return EXIT in f.__code__.co_varnames or EXIT in f.__code__.co_cellvars
+
+
+
+
+
+def _convert_code(f: FunctionType) -> _Conversion:
+    original = f.__code__
+    if original.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise UnconvertibleError("it is a coroutine")
+    definition, class_name = find_definition(f)
+    sites = FunctionRewriter(definition, class_name, original.co_filename).sites
+    code = compile_definition(definition, class_name, (*original.co_freevars, RUNTIME, SITES), original)
+    return _Conversion(_named_like(code, original.co_name, original.co_qualname), tuple(sites))
+
+
+def _named_like(code: CodeType, name: str, qualified_name: str) -> CodeType:
+    """Give the blocks in `code` the name of the user's function, for tracebacks and debuggers."""
+    if not (code.co_name.startswith(HIDDEN) or HIDDEN in code.co_varnames):
+        name, qualified_name = code.co_name, f"{qualified_name}.<locals>.{code.co_name}"
+    constants = [_named_like(x, name, qualified_name) if isinstance(x, CodeType) else x for x in code.co_consts]
+    return code.replace(co_name=name, co_qualname=qualified_name, co_consts=tuple(constants))

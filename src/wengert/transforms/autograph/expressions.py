@@ -1,0 +1,152 @@
+"""Rewrites the expressions of a function: calls, subscripts, `and`, `or`, `not`, chains of comparisons and `a if c else b`.
+
+An operand that Python may skip becomes a lambda. A call `f(x)` becomes `runtime.callee(f)(x)`, so that the call itself
+still happens in the user's frame, where tracebacks and warnings look for it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from wengert.transforms.autograph.liveness import COMPREHENSIONS, SCOPES, assignments
+from wengert.transforms.autograph.sites import IS_BOUND, RUNTIME
+from wengert.transforms.autograph.source import HIDDEN
+
+Node = TypeVar("Node", bound=ast.AST)
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def call_runtime(function: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(load(RUNTIME), function, ast.Load()), list(args), [])
+
+
+def _lambda(body: ast.expr, parameters: Sequence[str] = ()) -> ast.Lambda:
+    arguments = ast.arguments([], [ast.arg(x) for x in parameters], None, [], [], None, [])
+    # The hidden parameter marks the lambda's code as a part of the enclosing function.
+    arguments.kwonlyargs, arguments.kw_defaults = [ast.arg(HIDDEN)], [ast.Constant(None)]
+    return ast.Lambda(arguments, body)
+
+
+def _can_be_deferred(operands: Sequence[ast.expr]) -> bool:
+    """In a lambda, `:=` would assign to a variable of the lambda."""
+    return not assignments(operands)
+
+
+class ExpressionRewriter(ast.NodeTransformer):
+    """Rewrites the expressions in a node. Nested functions stay as they are, and are converted when they are called.
+
+    Args:
+        new_site: Registers a conditional expression, and returns an expression for its `Site`.
+        first_parameter: The name of the function's `self`, for `super()`.
+        maybe_unbound: The variables whose reads must check a flag, because a staged statement may skip the assignment.
+    """
+
+    def __init__(
+        self, new_site: Callable[[ast.expr], ast.expr], first_parameter: str | None, maybe_unbound: Collection[str]
+    ) -> None:
+        self._new_site = new_site
+        self._first_parameter = first_parameter
+        self._maybe_unbound = set(maybe_unbound)
+
+    def rewrite(self, node: Node) -> Node:
+        if isinstance(node, SCOPES):
+            return node
+        outer = self._maybe_unbound
+        if isinstance(node, COMPREHENSIONS):
+            self._maybe_unbound = outer.difference(assignments(x.target for x in node.generators))
+        rewritten: Node = super().visit(node)
+        self._maybe_unbound = outer
+        return ast.copy_location(rewritten, node)
+
+    visit = rewrite
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression of which only the truth matters. Its operands may then have different types."""
+        if isinstance(node, ast.BoolOp) and _can_be_deferred(node.values[1:]):
+            return ast.copy_location(self._short_circuit(node, list(map(self.condition, node.values))), node)
+        return ast.copy_location(call_runtime("truth", self.rewrite(node)), node)
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """Rewrite what a `for` loop goes over. There, `range` and its like may have traced arguments."""
+        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.func.id == "super":
+            return self.rewrite(node)
+        callee = call_runtime("iterable_callee", self.rewrite(node.func))
+        # Only a builtin can take the description of a loop in place of an iterator, so the runtime has to check.
+        arguments = [self.iterable(x) for x in node.args]
+        return ast.copy_location(ast.Call(callee, arguments, list(map(self.rewrite, node.keywords))), node)
+
+    def bound_check(self, name: str) -> ast.expr:
+        return call_runtime("check_bound", load(IS_BOUND + name), ast.Constant(name))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self._maybe_unbound and isinstance(node.ctx, ast.Load):
+            return ast.BoolOp(ast.Or(), [self.bound_check(node.id), node])  # The check returns None.
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        if ast.unparse(node) == "super()" and self._first_parameter:  # A nested function has no `self` of its own.
+            return ast.Call(node.func, [load("__class__"), load(self._first_parameter)], [])
+        self.generic_visit(node)
+        node.func = ast.copy_location(call_runtime("callee", node.func), node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        has_variable_index = any(isinstance(x, ast.Name) for x in ast.walk(node.slice))
+        self.generic_visit(node)
+        if has_variable_index and isinstance(node.ctx, ast.Load):
+            node.value = ast.copy_location(call_runtime("indexable", node.value), node.value)
+        return node
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        self.generic_visit(node)
+        node.value = ast.copy_location(call_runtime("as_python", node.value), node.value)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return call_runtime("negate", self.condition(node.operand))
+        return self.generic_visit(node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if not _can_be_deferred(node.values[1:]):
+            return self.generic_visit(node)
+        return self._short_circuit(node, list(map(self.rewrite, node.values)))
+
+    def _short_circuit(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
+        *firsts, result = operands
+        function = "both" if isinstance(node.op, ast.And) else "either"
+        for operand in reversed(firsts):
+            result = call_runtime(function, self._new_site(node), operand, _lambda(result))
+        return result
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not _can_be_deferred([node.body, node.orelse]):
+            return self.generic_visit(node)
+        branches = [_lambda(self.rewrite(x)) for x in (node.body, node.orelse)]
+        return call_runtime("choose", self._new_site(node), self.condition(node.test), *branches)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            other = node.comparators[0]
+            if not isinstance(other, ast.Constant) or isinstance(other.value, bool):
+                same = call_runtime("is_same", node.left, other)
+                return same if isinstance(node.ops[0], ast.Is) else ast.UnaryOp(ast.Not(), same)
+        if len(node.ops) == 1 or not _can_be_deferred(node.comparators[1:]):
+            return node
+        return self._chain(node, node.left, 0)
+
+    def _chain(self, node: ast.Compare, left: ast.expr, position: int) -> ast.expr:
+        """Rewrite `a < b < c` as `(lambda x, y: x < y and y < c)(a, b)`, which evaluates each operand once."""
+        op, right = node.ops[position], node.comparators[position]
+        if position == len(node.ops) - 1:
+            return ast.Compare(left, [op], [right])
+        x, y = f"{HIDDEN}left{position}", f"{HIDDEN}right{position}"
+        rest = _lambda(self._chain(node, load(y), position + 1))
+        both = call_runtime("both", self._new_site(node), ast.Compare(load(x), [op], [load(y)]), rest)
+        return ast.Call(_lambda(both, [x, y]), [left, right], [])

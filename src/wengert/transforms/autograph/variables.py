@@ -1,0 +1,232 @@
+"""The variables of a staged statement, and how the values from different paths merge into one.
+
+A *template* describes what a variable holds on all paths. It has the tuples, lists and dicts of the value. Each leaf is
+either an object that all paths agree on, or a `Slot` for a tensor that the op computes.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import CellType, FunctionType
+from typing import cast
+
+import numpy as np
+
+from wengert.core.dtypes import SCALAR_DTYPES, promote
+from wengert.core.exact_comparison import exact
+from wengert.core.sizes.numbers import Symbolic, provably_equal
+from wengert.core.values import Tracer, Value, format_type
+from wengert.ops.linear import broadcast_scalar
+from wengert.tensors.frames import thread_state
+from wengert.tensors.number import TracedNumber, as_tensor_or_number
+from wengert.tensors.numpy_tensor import NumPyScalar
+from wengert.tensors.operands import to_value
+from wengert.tensors.python_number import fits_64_bits
+from wengert.tensors.tensor import Tensor
+from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, Site, describe_variable
+from wengert.utils.holder_adapters import ATOMIC_TYPES
+
+UNBOUND = object()  # The value of a variable that has none, or whose value will not be read.
+Values = dict[str, object]  # By the name of the variable.
+
+_KINDS = "buifc"  # The kinds of dtypes, each of which can hold the Python numbers of the earlier ones.
+
+
+class UnstageableError(Exception):
+    """Python has to run a statement. The message says why, as a clause such as "it changes `x`"."""
+
+
+class Variables:
+    """The variables that the blocks of `site` assign, which are in the closure of any such `block`."""
+
+    def __init__(self, site: Site, block: Callable[..., object]) -> None:
+        assert isinstance(block, FunctionType)
+        self.site = site
+        self._cells: Mapping[str, CellType] = dict(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))
+
+    def __getitem__(self, name: str) -> object:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if value is UNBOUND:
+            del self._cells[name].cell_contents
+        else:
+            self._cells[name].cell_contents = value
+
+    @property
+    def exit(self) -> int:
+        """The code of the exit that is under way. It may be traced."""
+        return cast("int", self[EXIT]) if EXIT in self.site.assigned else RUNNING
+
+    def resume(self) -> None:
+        """Note that no exit is under way."""
+        self[EXIT] = RUNNING
+        if RESULT in self.site.assigned:
+            self[RESULT] = UNBOUND
+
+    def values(self, live: Collection[str] | None = None) -> Values:
+        """Return the values of all variables. With `live`, the other variables count as unbound."""
+        return {x: self[x] if live is None or x in live or x == EXIT else UNBOUND for x in self.site.assigned}
+
+    def live_values(self) -> Values:
+        """Return the outputs at the end of a block, given the exit that the block has taken."""
+        live_after, code = self.site.live_after, self.exit
+        live = live_after[code] if type(code) is int else frozenset[str]().union(*live_after.values())
+        return {name: self[name] if name in live else UNBOUND for name in self.site.outputs}
+
+    def assign(self, values: Mapping[str, object]) -> None:
+        """Set all variables. Those that are not in `values` become unbound."""
+        for name in self.site.assigned:
+            self[name] = values.get(name, RUNNING if name == EXIT else UNBOUND)
+
+
+class Slot:
+    """Stands for a tensor with the shape, dtype and class of `example`."""
+
+    def __init__(self, example: Tensor) -> None:
+        self.example = example
+        self.shape, self.dtype = example.shape, example._value.dtype
+        self.is_weak = example._weak_dtype is not None
+
+    def __repr__(self) -> str:
+        number = f"a Python {type(self.dtype.type().item()).__name__}"
+        return number if isinstance(self.example, TracedNumber) else format_type(self.shape, self.dtype)
+
+    def to_value(self, leaf: object) -> Value:
+        """Return the value of a leaf that has been merged into this slot."""
+        if leaf is UNBOUND:
+            return broadcast_scalar(self.shape, 0, self.dtype)
+        return to_value(leaf, "autograph", self.dtype)
+
+    def to_leaf(self, value: Value) -> object:
+        """Return the object that a variable gets for a result of the op. A number that is known is a Python number."""
+        if isinstance(self.example, TracedNumber) and not isinstance(value, Tracer):
+            return np.asarray(value).item()
+        return self.example._new_like(value, thread_state.frame.tag)
+
+
+def is_mutable(x: object) -> bool:
+    return isinstance(x, Tensor) and not isinstance(x, TracedNumber | NumPyScalar)
+
+
+def slot_for(x: object) -> Slot | None:
+    """Return the slot for a tensor or a number, and None for anything else."""
+    if isinstance(x, Slot):
+        return x
+    if isinstance(x, Tensor):
+        return Slot(x)
+    if isinstance(x, np.number | np.bool_):
+        return Slot(NumPyScalar._new(np.asarray(x), thread_state.frame.tag))
+    if isinstance(x, Symbolic):
+        x = SCALAR_DTYPES[type(x)].type().item()
+    return Slot(as_tensor_or_number(x, "autograph")) if fits_64_bits(x) else None
+
+
+def parts_of(x: object) -> list[object] | None:
+    """Return the items of a tuple, named tuple or list, or the values of a dict. Return None for a leaf."""
+    if type(x) is dict:
+        return list(x.values())
+    is_sequence = type(x) in (tuple, list) or (isinstance(x, tuple) and hasattr(x, "_make"))
+    return list(cast("Iterable[object]", x)) if is_sequence else None
+
+
+def with_parts(x: object, parts: Iterable[object]) -> object:
+    """Return a new container like `x`."""
+    return dict(zip(x, parts, strict=True)) if type(x) is dict else getattr(x, "_make", type(x))(parts)
+
+
+def walk(x: object) -> Iterator[object]:
+    """Yield `x`, and the containers and leaves in it."""
+    yield x
+    for part in parts_of(x) or ():
+        yield from walk(part)
+
+
+def slots_in(template: object) -> list[Slot]:
+    return [x for x in walk(template) if type(x) is Slot]
+
+
+def leaves_for(template: object, value: object) -> list[object]:
+    """Return the leaf of `value` for each slot of `template`."""
+    if type(template) is Slot:
+        return [value]
+    parts = parts_of(template) or []
+    pairs = zip(parts, parts_of(value) or [UNBOUND] * len(parts), strict=False)
+    return [leaf for pair in pairs for leaf in leaves_for(*pair)]
+
+
+def fill(template: object, leaves: Iterator[object]) -> object:
+    """Return `template` with the next of `leaves` in each slot. A container without slots stays the same object."""
+    if type(template) is Slot:
+        return next(leaves)
+    return with_parts(template, [fill(x, leaves) for x in parts_of(template) or ()]) if slots_in(template) else template
+
+
+def merge(a: object, b: object, name: str, site: Site | None = None) -> object:
+    """Return a template for the variable `name`, which is `a` on one path and `b` on another. `a` may be a template.
+
+    The result is `a` itself if `a` already covers `b`.
+    """
+    if a is b or b is UNBOUND and type(a) is Slot or _are_equal_constants(a, b):
+        return a
+    if a is UNBOUND or b is UNBOUND:
+        return _merge_with_unbound(b if a is UNBOUND else a, name)
+    first, second = slot_for(a), slot_for(b)
+    parts, others = parts_of(a), parts_of(b)
+    if first is not None and second is not None:
+        merged = _merge_slots(first, second)
+        # `x += 1` changes a tensor for all its names, but a number for one name, so the two must not be confused.
+        changes_kind = is_mutable(first.example) != is_mutable(second.example)
+        if merged is not None and not (changes_kind and site is not None and name in site.shared):
+            return merged
+    elif parts is not None and others is not None and type(a) is type(b) and len(parts) == len(others):
+        if type(a) is not dict or list(a) == list(cast("Values", b)):
+            return _with_changed_parts(a, [merge(x, y, name, site) for x, y in zip(parts, others, strict=True)])
+    raise UnstageableError(f"{describe_variable(name)} may be {_describe(first or a)} or {_describe(second or b)}")
+
+
+def _with_changed_parts(x: object, parts: list[object]) -> object:
+    is_unchanged = all(new is old for new, old in zip(parts, parts_of(x) or (), strict=True))
+    return x if is_unchanged else with_parts(x, parts)
+
+
+def _merge_with_unbound(x: object, name: str) -> object:
+    if (parts := parts_of(x)) is not None:
+        return _with_changed_parts(x, [_merge_with_unbound(part, name) for part in parts])
+    if isinstance(x, Tensor):
+        return Slot(x)
+    if type(x) in ATOMIC_TYPES or isinstance(x, Slot | Symbolic | np.generic):
+        return x
+    raise UnstageableError(f"{describe_variable(name)} may be unassigned or {_describe(x)}")  # It may hold tracers.
+
+
+def _are_equal_constants(a: object, b: object) -> bool:
+    if isinstance(a, Symbolic):
+        return provably_equal(a, b)
+    return type(a) is type(b) and type(a) in ATOMIC_TYPES and exact(a) == exact(b)
+
+
+def _describe(x: object) -> str:
+    return "a NumPy array" if isinstance(x, np.ndarray) else reprlib.repr(x)
+
+
+def _merge_slots(a: Slot, b: Slot) -> Slot | None:
+    """Return a slot that holds both, preferably `a`. Only a Python number may change its dtype."""
+    if a.shape != b.shape:
+        return None
+    if a.is_weak and b.is_weak:
+        dtype = promote(a.dtype, b.dtype)
+        return max(a, b, key=lambda x: (x.dtype == dtype, is_mutable(x.example)))
+    if a.is_weak or b.is_weak:
+        number, tensor = (a, b) if a.is_weak else (b, a)
+        kind = "f" if tensor.dtype.kind == "V" else tensor.dtype.kind  # NumPy reports bfloat16 as the kind "V".
+        # A short integer would wrap around in later arithmetic where Python's integer does not.
+        may_wrap = kind == "u" or (kind == "i" and tensor.dtype.itemsize < 4)
+        return tensor if _KINDS.index(kind) >= _KINDS.index(number.dtype.kind) and not may_wrap else None
+    if a.dtype != b.dtype or a.example._is_key != b.example._is_key:
+        return None
+    return b if b.example._follows_numpy and not a.example._follows_numpy else a
