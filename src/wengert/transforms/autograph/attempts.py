@@ -57,7 +57,9 @@ def is_traced(x: object) -> bool:
 def can_guard(x: Tensor) -> bool:
     """Return whether Python may read the traced `x`, as it may under `jit` outside staged statements."""
     value = unwrapped(thread_state.frame.read(x))
-    return type(value) is StagingTracer and isinstance(value.level, GuardingInterpreter) and value.level.path is not None
+    return (
+        type(value) is StagingTracer and isinstance(value.level, GuardingInterpreter) and value.level.path is not None
+    )
 
 
 def require_python(reason: str) -> None:

@@ -108,7 +108,11 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
     layout, predicate = StateLayout(first.body, second.body), thread_state.frame.read(condition)
     steps = [partial(block.replay, templates) for block in traced]
     slots, carried = slots_in(templates), list[Value]()
-    if not layout.carried and all(_is_cheap_and_safe(x.body.entry.program) for x in traced) and not any(x.shape for x in slots):
+    if (
+        not layout.carried
+        and all(_is_cheap_and_safe(x.body.entry.program) for x in traced)
+        and not any(x.shape for x in slots)
+    ):
         choices = [step([], layout.initial_state)[0] for step in steps]
         results = [pointwise.where(predicate, x, y) for x, y in zip(*choices, strict=True)]
     else:
@@ -190,7 +194,9 @@ def select(condition: Condition, a: object, b: object) -> object:
             return a
         if statement not in current_plan().python_only:
             (slot,) = slots
-            result = slot.to_leaf(pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b)))
+            result = slot.to_leaf(
+                pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
+            )
             outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
             link_aliases(statement, [result], [(outside, [])])
             return result

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
@@ -14,7 +12,9 @@ from wengert.transforms.autograph.attempts import is_traced
 from wengert.transforms.autograph.branches import select, truth
 
 
-def _extreme(builtin: Callable[..., object], is_better: Callable[[object, object], object], *args: object, **options: object) -> object:
+def _extreme(
+    builtin: Callable[..., object], is_better: Callable[[object, object], object], *args: object, **options: object
+) -> object:
     """Return the first of the best values, as `min` and `max` do. A NaN wins only if it comes first."""
     if options or not args:
         return builtin(*args, **options)

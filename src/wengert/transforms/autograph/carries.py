@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
-from itertools import islice
 from types import FunctionType
 from typing import cast
 
@@ -28,7 +26,6 @@ from wengert.transforms.autograph.attempts import (
     TracedBlock,
     aliases_of,
     current_plan,
-    is_traced,
 )
 from wengert.transforms.autograph.branches import Condition, link_aliases
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, VALUE
@@ -155,7 +152,10 @@ class StagedLoop:
                     changed[name] = old
                 elif (merged := merge(template, new, name, self.site)) is not template:
                     changed[name] = merged
-                if any(type(x) in (list, dict) and id(x) not in block.new_containers for x in walk(new)) and new is not old:
+                if (
+                    any(type(x) in (list, dict) and id(x) not in block.new_containers for x in walk(new))
+                    and new is not old
+                ):
                     raise UnstageableError(f"it gives `{name}` a list or dict that has another name")
             if not changed:
                 break
@@ -193,7 +193,9 @@ class StagedLoop:
                 self.step(steps.item(cast("int", counter) + offset * steps.stride))
             return True
 
-        commit_groups = StagedLoop(self.attempt, take_group, True, Steps(steps.start, rest.start, steps.stride * period)).stage()
+        commit_groups = StagedLoop(
+            self.attempt, take_group, True, Steps(steps.start, rest.start, steps.stride * period)
+        ).stage()
 
         def commit() -> None:
             commit_groups()
@@ -240,9 +242,13 @@ class StagedLoop:
         if self.trip_count is not None:
             results, carried = layout.scan(scan_step, [start, *carry], [], self.trip_count)
         elif self.steps is not None:
-            results, carried = layout.loop(lambda x, state: step(x[1:], state), [condition, start, *carry], layout.initial_state)
+            results, carried = layout.loop(
+                lambda x, state: step(x[1:], state), [condition, start, *carry], layout.initial_state
+            )
         else:
-            results, carried = layout.loop(lambda x, state: step([start, *x[1:]], state), [condition, *carry], layout.initial_state)
+            results, carried = layout.loop(
+                lambda x, state: step([start, *x[1:]], state), [condition, *carry], layout.initial_state
+            )
         return layout, results[len(results) - len(carry) :], carried
 
 
@@ -301,7 +307,9 @@ class _CarryAliases:
                 if n + 1 in block.written:
                     self._outdated |= held & self._outside.keys()
             holders = [
-                set[Hashable](map(id, outside)).union(*[holders[given[id(x)]] if id(x) in given else {(id(x), step)} for x in inside])
+                set[Hashable](map(id, outside)).union(
+                    *[holders[given[id(x)]] if id(x) in given else {(id(x), step)} for x in inside]
+                )
                 for outside, inside in sources
             ]
             self._final.append(holders)
@@ -315,7 +323,10 @@ class _CarryAliases:
         for holders in self._final:
             tokens: dict[Hashable, object] = {}
             sources = [
-                ([self._outside[key] for key in held if key in self._outside], [tokens.setdefault(key, object()) for key in held])
+                (
+                    [self._outside[key] for key in held if key in self._outside],
+                    [tokens.setdefault(key, object()) for key in held],
+                )
                 for held in holders
             ]
             link_aliases(statement, results, sources)

@@ -46,9 +46,6 @@ def is_converted(f: FunctionType) -> bool:
     return EXIT in f.__code__.co_varnames or EXIT in f.__code__.co_cellvars
 
 
-
-
-
 def _convert_code(f: FunctionType) -> _Conversion:
     original = f.__code__
     if original.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):

@@ -84,7 +84,9 @@ _CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "sorted")  # T
 def shared_and_updated(body: Sequence[ast.stmt]) -> Names:
     """Return the variables that an assignment such as `a = b` links, directly or not, to the target of a `+=`."""
     nodes = list(walk_scope(body))
-    links = [{*assignments(x.targets), *copied} for x in nodes if isinstance(x, ast.Assign) and (copied := _copied(x.value))]
+    links = [
+        {*assignments(x.targets), *copied} for x in nodes if isinstance(x, ast.Assign) and (copied := _copied(x.value))
+    ]
     links = [link for link in links if len(link) > 1]
     updated = set(assignments(x.target for x in nodes if isinstance(x, ast.AugAssign)))
     shared: set[str] = set()

@@ -15,7 +15,7 @@ from typing import cast
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import MAX_FAILURES, Attempt, can_guard, current_plan
-from wengert.transforms.autograph.branches import Condition, read_condition, run_branch, truth
+from wengert.transforms.autograph.branches import Condition, read_condition, run_branch, select, truth
 from wengert.transforms.autograph.carries import StagedLoop
 from wengert.transforms.autograph.sites import BREAK, CONTINUE, EXIT, RETURN, RUNNING, Site
 from wengert.transforms.autograph.steps import Steps, as_steps
@@ -28,7 +28,7 @@ _MAX_PREDICATED_STEPS = 64  # After a traced `break`, up to this many steps are 
 
 def after_loop(code: int) -> int:
     """Return the exit that is still under way after a loop."""
-    return code * (code == RETURN)
+    return cast("int", select(truth(code == RETURN), RETURN, RUNNING))
 
 
 class _Loop:
@@ -43,7 +43,7 @@ class _Loop:
         variables.resume()
         self.blocks[0](*item)
         code = cast("int", variables[EXIT])
-        variables[EXIT] = code * (code != CONTINUE) if self.site.may_stop_early else RUNNING
+        variables[EXIT] = select(truth(code == CONTINUE), RUNNING, code) if self.site.may_stop_early else RUNNING
 
     def is_running(self) -> Condition:
         return truth(self.variables.exit < BREAK)

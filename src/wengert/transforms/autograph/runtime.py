@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import TypeVar
 
@@ -13,14 +12,35 @@ from wengert.ops.gathering import raise_if_any
 from wengert.tensors.operands import to_value
 from wengert.transforms.autograph import conversion
 from wengert.transforms.autograph.attempts import CALLER, current_plan, require_python
-from wengert.transforms.autograph.branches import Condition, both, choose, either, negate, run_if, run_unless_exited, truth
+from wengert.transforms.autograph.branches import (
+    Condition,
+    both,
+    choose,
+    either,
+    negate,
+    run_if,
+    run_unless_exited,
+    truth,
+)
 from wengert.transforms.autograph.builtin_functions import TRACED_FORMS
 from wengert.transforms.autograph.loops import after_loop, run_for, run_while
 from wengert.transforms.autograph.source import UnconvertibleError
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
 from wengert.utils.packages import is_library
 
-__all__ = ["after_loop", "both", "choose", "either", "negate", "run_for", "run_if", "run_unless_exited", "run_while", "truth"]
+__all__ = [
+    "after_loop",
+    "both",
+    "choose",
+    "either",
+    "negate",
+    "require_python",
+    "run_for",
+    "run_if",
+    "run_unless_exited",
+    "run_while",
+    "truth",
+]
 
 T = TypeVar("T")
 

@@ -123,6 +123,10 @@ def _operands(function: CodeType) -> list[object]:
         for x in dis.get_instructions(code):
             is_access = x.opname.startswith(("LOAD_", "STORE_", "RETURN_CONST")) and x.arg is not None
             # A class's body stores its qualified name, which depends on where the function is compiled.
-            if (is_access or x.opname in _OPERATIONS) and not isinstance(x.argval, CodeType) and "<" not in x.argrepr[1:]:
+            if (
+                (is_access or x.opname in _OPERATIONS)
+                and not isinstance(x.argval, CodeType)
+                and "<" not in x.argrepr[1:]
+            ):
                 operands.append(x.argval if isinstance(x.argval, str | frozenset) else repr(x.argval))
     return operands

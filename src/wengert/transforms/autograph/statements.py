@@ -183,7 +183,9 @@ class FunctionRewriter:
         declarations = [ast.Global(sorted(self._globals)), ast.Nonlocal(nonlocals)]
         return [x for x in declarations if x.names]
 
-    def _function(self, name: str, inside: Sequence[ast.AST], body: list[ast.stmt], *parameters: str) -> ast.FunctionDef:
+    def _function(
+        self, name: str, inside: Sequence[ast.AST], body: list[ast.stmt], *parameters: str
+    ) -> ast.FunctionDef:
         """Return a block of a statement as a function. Its closure has every variable that `inside` assigns."""
         declarations = self._declarations(list(dict.fromkeys([*self._assigned(inside), EXIT])))
         return function_node(HIDDEN + name, [*declarations, *body], parameters)
@@ -265,14 +267,21 @@ class FunctionRewriter:
         )
         rewritten: list[ast.stmt]
         if isinstance(node, ast.For):
-            bind = [ast.Assign([self._expressions.rewrite(node.target)], load(HIDDEN + "item")), *self._mark_bound([header])]
+            bind = [
+                ast.Assign([self._expressions.rewrite(node.target)], load(HIDDEN + "item")),
+                *self._mark_bound([header]),
+            ]
             step = self._function("step", inside, _located(bind, node), HIDDEN + "item")
             call = call_runtime("run_for", site, self._expressions.iterable(node.iter), load(HIDDEN + "step"))
             rewritten = [step, ast.Expr(call)]
         else:
             step = self._function("step", inside, [])
             test = self._function("test", [header], [ast.Return(self._expressions.condition(node.test))])
-            rewritten = [step, test, ast.Expr(call_runtime("run_while", site, load(HIDDEN + "test"), load(HIDDEN + "step")))]
+            rewritten = [
+                step,
+                test,
+                ast.Expr(call_runtime("run_while", site, load(HIDDEN + "test"), load(HIDDEN + "step"))),
+            ]
         step.body.extend(self._block(node.body))
         _located(rewritten, node)
         if not node.orelse or liveness.is_endless(node):
@@ -306,7 +315,9 @@ class FunctionRewriter:
         rewrite, body_exits = self._expressions.rewrite, exits(liveness.blocks_of(node)[0])
         for block in filter(None, liveness.blocks_of(node)):
             is_skipped_by_exit = isinstance(node, TRIES) and block is node.orelse and body_exits
-            block[:] = (self._unless_exited(block, body_exits) if is_skipped_by_exit else self._block(block)) or [ast.Pass()]
+            block[:] = (self._unless_exited(block, body_exits) if is_skipped_by_exit else self._block(block)) or [
+                ast.Pass()
+            ]
         if isinstance(node, ast.With):
             node.items = list(map(rewrite, node.items))
         elif isinstance(node, ast.Match):

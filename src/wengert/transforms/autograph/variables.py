@@ -43,7 +43,9 @@ class Variables:
     def __init__(self, site: Site, block: Callable[..., object]) -> None:
         assert isinstance(block, FunctionType)
         self.site = site
-        self._cells: Mapping[str, CellType] = dict(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))
+        self._cells: Mapping[str, CellType] = dict(
+            zip(block.__code__.co_freevars, block.__closure__ or (), strict=True)
+        )
 
     def __getitem__(self, name: str) -> object:
         try:
@@ -171,7 +173,7 @@ def merge(a: object, b: object, name: str, site: Site | None = None) -> object:
 
     The result is `a` itself if `a` already covers `b`.
     """
-    if a is b or b is UNBOUND and type(a) is Slot or _are_equal_constants(a, b):
+    if a is b or (b is UNBOUND and type(a) is Slot) or _are_equal_constants(a, b):
         return a
     if a is UNBOUND or b is UNBOUND:
         return _merge_with_unbound(b if a is UNBOUND else a, name)
