@@ -51,7 +51,7 @@ _MAX_WORK_WITH_GIL = 1 << 14  # With fewer elements, a program ends before anoth
 
 def plan_for(program: Program) -> Plan:
     """Lower `program` to the kernel IR, with the rewrites that suit a CPU."""
-    return pipeline.plan_for(program, rewrites.rewrite)
+    return pipeline.plan_for(program, rewrites.rewrite, has_float64=True)
 
 
 def warm_up() -> None:
