@@ -17,6 +17,7 @@ from wengert.core.sizes.numbers import Size, from_polynomial, provably_at_most
 from wengert.core.sizes.polynomials import Factor, FactorValues, Formula, Monomial, Polynomial
 
 _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the stack, or in registers.
+_MAX_COPIED_SIZE = 4
 
 
 class Frame:
@@ -170,12 +171,12 @@ class Frame:
     def call(self, calls: Sequence[Call], written: Collection[Buffer] = ()) -> None:
         """Emit `calls`, which write the buffers in `written`.
 
-        They get copies of the stack buffers, because a buffer whose address escapes cannot stay in registers.
+        They get copies of the smallest buffers, because a buffer whose address escapes cannot stay in registers.
         """
         f = self.f
         pointers: list[Pointer] = [x for call in calls for x in call.arguments if isinstance(x, tuple)]
         on_stack = dict.fromkeys(buffer for buffer, _ in pointers if buffer in self._stack_buffers)
-        copies = {buffer: self._stack_memory(buffer) for buffer in on_stack}
+        copies = {buffer: self._stack_memory(buffer) for buffer in on_stack if buffer.size <= _MAX_COPIED_SIZE}
         for buffer, copy in copies.items():
             f.copy(copy, self.addresses[buffer], buffer.nbytes)
         for function, tasks, arguments in calls:

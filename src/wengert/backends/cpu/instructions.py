@@ -9,6 +9,7 @@ import platform
 import struct
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 from wengert.backends.cpu.builder import Function, Register, StackSlot, vector
 from wengert.core.dtypes import DType, Scalar
@@ -70,10 +71,14 @@ def _float_text(number: Scalar) -> str:
     return f"0x{struct.pack('>d', number).hex()}"
 
 
-def lookup(f: Function, table: Sequence[float], index: Register) -> Register:
+@cache
+def _table_text(table: tuple[float, ...]) -> str:
+    return f"[{len(table)} x double] [{', '.join(f'double {_float_text(number)}' for number in table)}]"
+
+
+def lookup(f: Function, table: tuple[float, ...], index: Register) -> Register:
     """Return the element of a constant table of float64 numbers at a scalar `index`."""
-    elements = ", ".join(f"double {_float_text(number)}" for number in table)
-    return (f.global_constant(f"[{len(table)} x double] [{elements}]") + index * 8).load("double")
+    return (f.global_constant(_table_text(table)) + index * 8).load("double")
 
 
 def constant(f: Function, number: Scalar, dtype: DType, vector_width: int) -> Register:
