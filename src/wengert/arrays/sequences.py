@@ -13,6 +13,7 @@ from wengert.arrays.shaping import broadcast_to, concat, flip, slice_along
 from wengert.arrays.sorting import promote_for_comparison, searchsorted
 from wengert.core.dtypes import DTypeLike, as_dtype, is_inexact
 from wengert.core.shapes import as_axis, as_int
+from wengert.core.sizes.numbers import is_bounded
 from wengert.ops import shaping, slicing
 from wengert.ops.correlation import correlate
 from wengert.ops.cumulative import Cumulative, cumprod, cumsum
@@ -103,7 +104,7 @@ def diff(
         x = concat([part if part.ndim else broadcast_to(part, edge_shape) for part in parts], axis)
     else:
         x = x.clone()
-    for _ in range(min(n, x.shape[axis])):
+    for _ in range(n if is_bounded(x.shape[axis]) else min(n, x.shape[axis])):
         later, earlier = slice_along(x, axis, 1, None), slice_along(x, axis, None, -1)
         x = later != earlier if x.dtype.kind == "b" else later - earlier
     return x

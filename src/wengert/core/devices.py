@@ -122,6 +122,9 @@ class DeviceArray(Tracer):
     def lower(self) -> Value:
         return self.device._download(self)
 
+    def as_bound_size(self) -> int:
+        return self.as_size()
+
 
 _CPU_BACKEND = "wengert.backends.cpu.executable"
 CPU = HostDevice("cpu")

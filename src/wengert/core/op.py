@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from wengert.core import debug_hooks
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.shapes import Shape, checked_shape
+from wengert.core.sizes.polynomials import Symbol
 from wengert.core.sizes.substitution import symbols_of
 from wengert.core.values import ArrayType, Level, Tracer, Value, strip_closed_tracers, type_of
 
@@ -103,6 +105,14 @@ class Op(Operation):
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         """Apply the op to a batch. The batch is the first axis of the result and of each batched argument."""
         raise NotImplementedError
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class SizeBinding(Op):
+    """What a program has to know of `ops.size_values.BoundedSize`: its operand becomes the value of `symbol`."""
+
+    symbol: Symbol
+    capacity: int
 
 
 class MultiOp(Operation):
@@ -204,6 +214,10 @@ class Stager(Interpreter):
     def size_of(self, x: Tracer) -> int:
         """Return the integer scalar `x` as a size."""
         raise NotImplementedError
+
+    def bound_size_of(self, x: Tracer) -> int | None:
+        """Like `size_of`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
+        return None
 
 
 class _StagingState(threading.local):

@@ -14,7 +14,17 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from wengert.core.sizes.numbers import Size, exact_quotient, example, is_symbolic, pin, provably_equal, resolve
+from wengert.core.sizes.bounded import demand_equal, must_be_stretched
+from wengert.core.sizes.numbers import (
+    Size,
+    exact_quotient,
+    example,
+    is_bounded,
+    is_symbolic,
+    pin,
+    provably_equal,
+    resolve,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -109,9 +119,9 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if provably_equal(result[axis], 1):
                 result[axis] = size
-            elif provably_equal(size, 1) or size == result[axis] or size == 1:
+            elif provably_equal(size, 1) or _fits(size, result[axis], caller):
                 continue
-            elif result[axis] == 1:
+            elif demand_equal(result[axis], 1, caller):
                 result[axis] = size
             else:
                 raise ValueError(
@@ -121,9 +131,26 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def broadcasts_to(shape: Shape, target: Shape) -> bool:
+def _fits(size: int, target: int, caller: str) -> bool:
+    """Return whether `size` is `target` or 1, for a `caller` that otherwise stretches `target` or raises."""
+    if type(size) is int and type(target) is int:
+        return size in (target, 1)
+    if must_be_stretched(target, size):
+        return False
+    return (not must_be_stretched(size, target) and demand_equal(size, target, caller)) or demand_equal(size, 1, caller)
+
+
+def broadcasts_to(shape: Shape, target: Shape, caller: str = "broadcast") -> bool:
+    """Return whether `shape` broadcasts to `target`, for a `caller` that raises otherwise."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(provably_equal(size, 1) or size in (goal, 1) for size, goal in pairs)
+    return len(shape) <= len(target) and all(
+        provably_equal(size, 1) or _fits(size, goal, caller) or demand_equal(size, goal, caller) for size, goal in pairs
+    )
+
+
+def demand_equal_shapes(a: Shape, b: Shape, caller: str) -> bool:
+    """Return `a == b`, for a `caller` that raises otherwise. Bounded sizes are checked at run time."""
+    return len(a) == len(b) and all(demand_equal(x, y, caller) for x, y in zip(a, b, strict=True))
 
 
 def resolve_reshape(shape: object, old: Shape) -> Shape:
@@ -132,7 +159,8 @@ def resolve_reshape(shape: object, old: Shape) -> Shape:
     count = math.prod(old)
     given_sizes = [size for size in sizes if size >= 0]
     known_product = math.prod(given_sizes)
-    if type(count) is Size and count.scope is not None and len(given_sizes) < len(sizes) and known_product:
+    can_guard = type(count) is Size and count.scope is not None and not is_bounded(count)
+    if can_guard and len(given_sizes) < len(sizes) and known_product:
         _guard_matching_axes(old, sizes, known_product)
     resolved = tuple([count // known_product if size == -1 and known_product else size for size in sizes])
     if len(given_sizes) < len(sizes) - 1 or any(size < 0 for size in resolved) or math.prod(resolved) != count:

@@ -96,6 +96,10 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         """Return the value of an integer scalar for use in a shape or a slice. Under `jit` it may be symbolic."""
         return int(self.concretize())
 
+    def as_bound_size(self) -> int | None:
+        """Like `as_size`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
+        return None
+
 
 class WrapperTracer(Tracer):
     """A tracer that attaches something, such as a tangent or a graph node, to a value of the same shape."""
@@ -112,6 +116,9 @@ class WrapperTracer(Tracer):
 
     def as_size(self) -> int:
         return as_size(self.value)
+
+    def as_bound_size(self) -> int | None:
+        return self.value.as_bound_size() if isinstance(self.value, Tracer) else int(self.value)
 
 
 Value: TypeAlias = np.ndarray | Tracer

@@ -42,7 +42,7 @@ MAX_OPS = 500_000  # The limit on the equations in one trace of the user's code.
 # Guards compare floats by their bits, so that NaN equals itself and 0.0 differs from -0.0.
 _float_bits = Elementwise("bits", None, input_kinds=FLOATS, result_dtype=int64, expression=lambda x: x.bitcast(int64))
 
-_MAX_SIZE_EXPRESSION_DEPTH = 32
+MAX_SIZE_EXPRESSION_DEPTH = 32
 
 
 def _identity(size: int) -> int:
@@ -59,6 +59,17 @@ _SIZE_ARITHMETIC: dict[Elementwise, Callable[..., int]] = {
     ew.negative: operator.neg,
     ew.positive: _identity,
 }
+
+
+def size_arithmetic(equation: Equation) -> Callable[..., int] | None:
+    """Return the function on sizes that does what the equation does on integer scalars, if there is one."""
+    op, args, _ = equation
+    arithmetic = _SIZE_ARITHMETIC.get(op) if isinstance(op, Elementwise) else None
+    function = _identity if isinstance(op, Cast | BoundsCheck) else arithmetic
+    if any(arg.type.shape or arg.type.dtype.kind not in "iu" for arg in args):
+        return None
+    is_division = function in (operator.floordiv, operator.mod)
+    return None if is_division and not (isinstance(args[1], Literal) and args[1].value) else function
 
 
 class GuardFailure(Exception):  # noqa: N818 - This is a signal to `jit`, not an error.
@@ -157,10 +168,14 @@ class GuardingInterpreter(StagingInterpreter):
     def size_of(self, x: Tracer) -> int:
         """Return the integer scalar `x` as a symbolic size, or as a guarded int if the trace has no symbols."""
         if self.scope is not None:
-            return resolve(self._size_of_atom(self.atom(x), _MAX_SIZE_EXPRESSION_DEPTH))
+            return resolve(self._size_of_atom(self.atom(x), MAX_SIZE_EXPRESSION_DEPTH))
         if isinstance(x, StagingTracer):
             self.size_positions.append(len(self.outcomes))
         return super().size_of(x)
+
+    def bound_size_of(self, x: Tracer) -> int | None:
+        """Outside a body, the size becomes an ordinary one, which may be saved for a backward pass."""
+        return None if self.path is None else max(self.size_of(x), 0)  # `max` tells a symbol its lower bound.
 
     def _size_of_atom(self, atom: Atom, depth: int) -> int:
         """Follow the arithmetic that computes `atom` for up to `depth` ops, so that `n:n + 1` provably has length 1."""
@@ -177,22 +192,16 @@ class GuardingInterpreter(StagingInterpreter):
         return self._sizes[atom]
 
     def _size_from_operands(self, equation: Equation, depth: int) -> int | None:
-        op, args, _ = equation
-        if isinstance(op, SizeValue):
-            return op.size
-        arithmetic = _SIZE_ARITHMETIC.get(op) if isinstance(op, Elementwise) else None
-        function = _identity if isinstance(op, Cast | BoundsCheck) else arithmetic
-        if function is None or any(arg.type.shape or arg.type.dtype.kind not in "iu" for arg in args):
-            return None
-        if function in (operator.floordiv, operator.mod) and not (isinstance(args[1], Literal) and args[1].value):
-            return None
-        return function(*[self._size_of_atom(arg, depth) for arg in args])
+        if isinstance(equation.op, SizeValue):
+            return equation.op.size
+        function = size_arithmetic(equation)
+        return None if function is None else function(*[self._size_of_atom(arg, depth) for arg in equation.args])
 
     def _define_size(self, var: Var) -> int:
         """Return a symbol that has the value of `var`. A size that is computed twice gets one symbol, and one stage."""
         assert self.scope is not None
         for earlier in self._computed_sizes:
-            if self._are_computed_alike(var, earlier, _MAX_SIZE_EXPRESSION_DEPTH):
+            if self._are_computed_alike(var, earlier, MAX_SIZE_EXPRESSION_DEPTH):
                 return self._sizes[earlier]
         position = len(self._computed_sizes)
         example = self.known_sizes[position] if position < len(self.known_sizes) else int(self._evaluate(var))

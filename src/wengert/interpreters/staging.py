@@ -55,6 +55,10 @@ class StagingTracer(Tracer):
         assert isinstance(self.level, StagingInterpreter)
         return super().as_size() if self.level.closed else self.level.size_of(self)
 
+    def as_bound_size(self) -> int | None:
+        assert isinstance(self.level, StagingInterpreter)
+        return self.level.bound_size_of(self)
+
 
 class StagingInterpreter(Stager):
     """Builds a program from the ops that are applied to its tracers.
@@ -87,10 +91,10 @@ class StagingInterpreter(Stager):
 
     def concretize(self, x: StagingTracer) -> np.ndarray:
         """Return the value of `x` for Python to act on, as in `if x:`. Only `GuardingInterpreter` can do that."""
-        raise TypeError(
-            f"inside {self.name} Python cannot read a traced value; use wg.cond or wg.where instead of `if`, "
-            "index a tensor instead of a list, and use wg.dynamic_slice for a slice"
-        )
+        raise self.unreadable_error("use wg.cond or wg.where instead of `if`, and index a tensor instead of a list")
+
+    def unreadable_error(self, advice: str) -> TypeError:
+        return TypeError(f"inside {self.name} Python cannot read a traced value; {advice}")
 
     def size_of(self, x: Tracer) -> int:
         return int(x.concretize())

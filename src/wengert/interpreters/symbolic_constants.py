@@ -64,6 +64,9 @@ class SymbolicConstant(Tracer):
     def as_size(self) -> int:
         return staging.level.size_of(self) if isinstance(staging.level, Stager) else super().as_size()
 
+    def as_bound_size(self) -> int | None:
+        return staging.level.bound_size_of(self) if isinstance(staging.level, Stager) else super().as_size()
+
 
 class ConstantInterpreter(Interpreter):
     """The level of symbolic constants, which gets an op only if no operand is a tracer of a transform.

@@ -12,6 +12,7 @@ from wengert.arrays import elementwise as ew, sequences
 from wengert.arrays.shaping import broadcast_to
 from wengert.core.dtypes import DTypeLike, as_dtype, bool_, compute_dtype, is_inexact, real_of
 from wengert.core.shapes import Shape, as_axes, broadcasts_to
+from wengert.core.sizes.numbers import is_bounded
 from wengert.numpy.arguments import NO_VALUE, NoValue, along_axis, as_array, as_inexact
 from wengert.numpy.elementwise import add, logical_and, logical_or, maximum, minimum, multiply, subtract
 from wengert.numpy.ufuncs import as_mask, ufunc
@@ -135,7 +136,8 @@ def extremum(
     """Return the maximum of `a` if `is_max`, and otherwise the minimum."""
     x = as_array(a, caller)
     has_initial = initial is not NO_VALUE and initial is not None
-    if not has_initial and not x.size and 0 in [x.shape[n] for n in as_axes(axis, x.ndim, caller)]:
+    is_empty = not is_bounded(x.size) and not x.size  # The reduction checks a bounded size at run time.
+    if not has_initial and is_empty and 0 in [x.shape[n] for n in as_axes(axis, x.ndim, caller)]:
         raise ValueError(f"{caller}: shape {x.shape} has no element to compare along axis={axis}; check the size first")
     if not has_initial and where is True and x.ndim and x.dtype.kind != "c":
         return x.max(axis, keepdims=keepdims) if is_max else x.min(axis, keepdims=keepdims)

@@ -19,6 +19,7 @@ from wengert.arrays.indexing import scatter_add
 from wengert.arrays.sorting import argsort, searchsorted
 from wengert.core.dtypes import DType, DTypeLike, as_dtype, bool_, float32
 from wengert.core.shapes import Ints, as_axes, broadcast_shapes
+from wengert.core.sizes.numbers import is_bounded
 from wengert.numpy import scans
 from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_indices, check_cast
 from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, only_out, write_out
@@ -211,7 +212,8 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         if start is not None and start.shape:
             raise ValueError(f"{caller}: initial must be one number, not an array of shape {start.shape}")
         count = math.prod(x.shape[n] for n in axes)
-        if (reduce := self._fast_reduce(x)) is not None and where is True and start is None and count:
+        is_plain = where is True and start is None
+        if (reduce := self._fast_reduce(x)) is not None and is_plain and (is_bounded(count) or count):
             return _for_out(as_array(reduce(x, axes, keepdims=keepdims), caller, x.dtype).clone()[()], out, caller)
 
         has_identity = self.identity is not None and initial is not None

@@ -10,6 +10,7 @@ from wengert.core.dtypes import accumulation_dtype
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
+from wengert.core.sizes.bounded import demand_equal
 from wengert.core.sizes.numbers import estimate
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast
@@ -137,7 +138,7 @@ def matmul(a: Value, b: Value) -> Value:
     """Return `a @ b` by NumPy's rules: vectors are allowed, and leading axes broadcast."""
     if not a.ndim or not b.ndim:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} must each have an axis; use * to scale by a number")
-    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not demand_equal(a.shape[-1], b.shape[-min(b.ndim, 2)], "matmul"):
         raise _shape_mismatch_error("matmul", a, b)
     if a.ndim == b.ndim == 2:
         return _matmul_op(a, b)
@@ -157,7 +158,7 @@ def dot(a: Value, b: Value) -> Value:
     """Return NumPy's `dot`, which contracts the last axis of `a` with the second to last (or only) axis of `b`."""
     if not a.ndim or not b.ndim:
         return multiply(a, b)
-    if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not demand_equal(a.shape[-1], b.shape[-min(b.ndim, 2)], "dot"):
         raise _shape_mismatch_error("dot", a, b)
     if b.ndim <= 2:
         return matmul(a, b)

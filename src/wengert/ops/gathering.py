@@ -1,6 +1,7 @@
 """Ops that index with integer arrays: gather, scatter, and the range check that makes both safe."""
 
 import math
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,11 +12,12 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import guard_at_most
+from wengert.core.sizes.numbers import guard_at_most, is_bounded, open_scopes
+from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
-from wengert.ops.elementwise import minimum
+from wengert.ops.elementwise import less, maximum, minimum
 from wengert.ops.linear import broadcast_scalar, full_mask, zeros_like
 from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
@@ -23,6 +25,7 @@ from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
 
 _INT64_MAX = 2**63 - 1
+_VARYING = "varying"  # How a message shows a bounded size.
 _MIN_SCATTER_KERNEL_SIZE = MIN_KERNEL_SIZE // 4  # `np.add.at` is slow, so a kernel pays off early
 _MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
 
@@ -68,11 +71,30 @@ class BoundsCheck(Op):
         return self(*args)
 
 
+class SizeCheck(BoundsCheck):
+    """A check on which the shapes of later arrays rely, so that it raises even in a step that is not active."""
+
+    __slots__ = ()
+
+    def call_predicated(self, is_active: Value, args: Sequence[Value]) -> Value:
+        return self(*args)
+
+
+def saturated_int64(x: Value) -> Value:
+    """Return the integers `x` as int64. A uint64 that does not fit becomes the largest int64, and not negative."""
+    return cast(minimum(x, _INT64_MAX) if x.dtype.kind == "u" and x.dtype.itemsize == 8 else x, int64)
+
+
 def check_bounds(x: Value, low: int, high: int | None, error: type[Exception], message: str, *details: object) -> Value:
     """Return the integers `x` as int64, raising `error` unless they lie from `low` to `high` (None for no limit)."""
-    if x.dtype.kind == "u" and x.dtype.itemsize == 8:
-        x = minimum(x, _INT64_MAX)  # the cast to int64 would turn larger numbers negative
-    return BoundsCheck(low, _INT64_MAX if high is None else high, error, message, details)(cast(x, int64))
+    x, high = saturated_int64(x), _INT64_MAX if high is None else high
+    if open_scopes:  # An error is made after the run has ended, when a bounded size no longer has a value.
+        details = map_sizes(details, typing.cast("SizeMap", lambda size: _VARYING if is_bounded(size) else size))
+    if not (open_scopes and (is_bounded(low) or is_bounded(high))):
+        return BoundsCheck(low, high, error, message, details)(x)
+    is_wrong, no_error = less(x, low) | less(high, x), -_INT64_MAX - 1
+    BoundsCheck(no_error, no_error, error, message, details)(where(is_wrong, maximum(x, no_error + 1), no_error))
+    return where(is_wrong, 0, x)
 
 
 def raise_if_any(is_wrong: Value, error: type[Exception], message: str) -> Value:

@@ -8,9 +8,10 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.op import highest_level
+from wengert.core.op import highest_level, staging
 from wengert.core.shapes import MAX_AXES, Shape, broadcast_shapes, index_or_size, row_major_strides
-from wengert.core.sizes.numbers import open_scopes, pin, provably_equal
+from wengert.core.sizes.bounded import demand_equal
+from wengert.core.sizes.numbers import is_bounded, open_scopes, pin, provably_equal
 from wengert.core.sizes.ranges import Positions, between, length_of, slice_positions
 from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import Tracer, Value, as_size, concretize
@@ -24,6 +25,7 @@ from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, scalar_value, where
 from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
 from wengert.ops.slicing import Window, full_window, slice_axis, to_numpy_index, window_shape
+from wengert.ops.traced_slices import BodyStager, body_of, traced_slice
 
 
 class Selection:
@@ -60,19 +62,20 @@ class Selection:
             if item is None:
                 expanded_shape.append(1)
             elif isinstance(item, slice):
-                positions = _slice_to_range(item, shape[axis])
+                positions, offset = _slice_to_range(item, shape[axis])
+                if offset is not None:
+                    offsets[axis] = offset
                 window.append(positions)
                 expanded_shape.append(length_of(positions))
             elif isinstance(item, _BoolIndex):
                 self.axes.append(len(expanded_shape))
                 self.indices.append(np.zeros(int(item.is_true), np.int64))
                 expanded_shape.append(1)
-            elif isinstance(item, int) and self.is_basic:
+            elif isinstance(item, int) and self.is_basic and not _is_checked_later(item, shape[axis]):
                 window.append(_checked_int(item, shape, axis))
-            elif isinstance(item, Tracer) and self.is_basic:
+            elif isinstance(item, int | Tracer) and self.is_basic:
                 window.append(0)
-                position = _checked_indices(item, shape, axis)
-                offsets[axis] = where(position < 0, add(position, shape[axis]), position)
+                offsets[axis] = _checked_position(item, shape, axis)
             elif isinstance(item, int | np.ndarray | Tracer):
                 window.append(between(0, shape[axis]))
                 self.axes.append(len(expanded_shape))
@@ -218,13 +221,18 @@ class MaskedAssignment:
         return where(self.mask, part, x)
 
 
-def size_from_data(x: Value, caller: str, remedy: str = "use wg.where instead") -> int:
-    """Return the integer scalar `x`, which decides the size of a result. Under `jit` it is guarded or symbolic."""
+def size_from_data(x: Value, caller: str, remedy: str = "use wg.where instead", limit: int | None = None) -> int:
+    """Return the integer scalar `x`, which decides the size of a result. Under `jit` it is guarded or symbolic.
+
+    If `x` is known to lie from 0 to `limit`, it may also be a bounded size.
+    """
     try:
+        if limit is not None and (body := body_of(x)) is not None:
+            return body.size_at_most(x, limit)
         return as_size(x)
     except TypeError as error:
         reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
-        raise TypeError(f"{caller}: the result's size depends on values, but {reason}; {remedy}") from None
+        raise type(error)(f"{caller}: the result's size depends on values, but {reason}; {remedy}") from None
 
 
 def repeated_positions(counts: Value, caller: str, remedy: str) -> Value:
@@ -248,12 +256,16 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
     running_count = cumsum(cast(flat, int64))
-    count = max(size_from_data(Sum((0,))(cast(flat, int64)), caller), 0)  # `max` tells a symbol its lower bound.
+    # `max` tells a symbol its lower bound.
+    count = max(size_from_data(Sum((0,))(cast(flat, int64)), caller, limit=mask.size), 0)
+    slots = mask.size if is_bounded(count) else count
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
     flat_indices = Scatter(1)(
-        broadcast_scalar((count + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, count)
+        broadcast_scalar((slots + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, slots)
     )
     flat_indices = slice_axis(flat_indices, 0, 0, count)
+    if mask.ndim == 1:
+        return [flat_indices]
     strides = row_major_strides(mask.shape)
     return [
         remainder(floor_divide(flat_indices, stride), size) for stride, size in zip(strides, mask.shape, strict=True)
@@ -262,7 +274,8 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
 
 def _check_mask(mask_shape: Shape, shape: Shape, axis: int) -> None:
     # As in NumPy, an empty axis of the mask matches an axis of any size.
-    sizes_match = all(size in (expected, 0) for size, expected in zip(mask_shape, shape[axis:], strict=False))
+    pairs = zip(mask_shape, shape[axis:], strict=False)
+    sizes_match = all(provably_equal(size, 0) or demand_equal(size, goal, "index") or not size for size, goal in pairs)
     if len(mask_shape) > len(shape) - axis or not sizes_match:
         raise IndexError(f"index: a mask of shape {mask_shape} does not fit axis {axis} of shape {shape}")
 
@@ -281,7 +294,7 @@ def _differ_in_shape(index_arrays: Sequence[object]) -> bool:
 def _is_empty(item: object) -> bool:
     if isinstance(item, _BoolIndex):
         return not item.is_true
-    return isinstance(item, np.ndarray | Tracer) and not item.size
+    return isinstance(item, np.ndarray | Tracer) and not is_bounded(item.size) and not item.size
 
 
 def _expand_index(shape: Shape, index: Sequence[object]) -> list[object]:
@@ -333,15 +346,29 @@ def _normalize_item(item: object) -> object:
     raise IndexError(f"index: use integers, slices, None, `...` or arrays, not {type(item).__name__} {item!r}")
 
 
-def _slice_to_range(part: slice, size: int) -> Positions:
-    """Return the positions that the slice `part` takes from an axis of `size`."""
-    start, stop, step = map(_slice_bound, (part.start, part.stop, part.step))
+def _slice_to_range(part: slice, size: int) -> tuple[Positions, Value | None]:
+    """Return the positions that the slice `part` takes from an axis of `size`, and any offset that shifts them."""
+    start, stop, step = _slice_bound(part.start), _slice_bound(part.stop), _static_bound(part.step)
     if step == 0:
         raise ValueError("index: the step of a slice must not be zero; leave it out for a step of 1")
-    return slice_positions(start, stop, 1 if step is None else pin(step), size)
+    step = 1 if step is None else pin(step)
+    body = staging.level
+    if isinstance(body, BodyStager) and any(isinstance(x, Tracer) or is_bounded(x) for x in (start, stop, size)):
+        return traced_slice(body, start, stop, step, size)
+    assert not isinstance(start, Value)
+    assert not isinstance(stop, Value)
+    return slice_positions(start, stop, step, size), None
 
 
-def _slice_bound(bound: object) -> int | None:
+def _slice_bound(bound: object) -> int | Value | None:
+    """Return the start or the stop of a slice. In the body of a loop or a branch, a traced one stays traced."""
+    if isinstance(staging.level, BodyStager) and (read := getattr(bound, "_as_slice_bound", None)) is not None:
+        value: int | Value = read()
+        return value if isinstance(value, int) or body_of(value) else as_size(value)
+    return _static_bound(bound)
+
+
+def _static_bound(bound: object) -> int | None:
     if bound is None or type(bound) is int:
         return bound
     is_array = isinstance(bound, np.ndarray) and (bound.ndim or bound.dtype.kind not in "iu")
@@ -360,7 +387,22 @@ def _checked_int(index: int, shape: Shape, axis: int) -> int:
     return position
 
 
+def _is_checked_later(index: int, size: int) -> bool:
+    return staging.level is not None and (is_bounded(index) or is_bounded(size))
+
+
+def _checked_position(index: int | Value, shape: Shape, axis: int) -> Value:
+    """Return the scalar `index` as a position from the start of the axis."""
+    body = None if isinstance(index, int) else body_of(index)
+    if body is not None and not isinstance(index, int) and body.sizes.proves_order(0, body.formula_of(index)):
+        return check_bounds(index, 0, shape[axis] - 1, IndexError, _OUT_OF_RANGE, axis, shape)
+    position = _checked_indices(index, shape, axis)
+    return where(position < 0, add(position, shape[axis]), position)
+
+
 def _checked_indices(index: int | Value, shape: Shape, axis: int) -> Value:
     if isinstance(index, int):
-        return scalar_value(_checked_int(index, shape, axis), int64)
+        if not _is_checked_later(index, shape[axis]):
+            return scalar_value(_checked_int(index, shape, axis), int64)
+        index = scalar_value(index, int64)
     return check_bounds(index, -shape[axis], shape[axis] - 1, IndexError, _OUT_OF_RANGE, axis, shape)

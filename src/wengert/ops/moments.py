@@ -8,7 +8,7 @@ import numpy as np
 
 from wengert.core.dtypes import float_info, real_of
 from wengert.core.shapes import Shape
-from wengert.core.sizes.numbers import derive
+from wengert.core.sizes.numbers import bounds, derive, is_bounded
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
@@ -21,7 +21,8 @@ from wengert.ops.slicing import Slice, full_window
 
 def divided_sum(x: Value, sum_op: Sum, count: Value) -> Value:
     """Return `sum_op(x) / count` for a real `x`. Where the sum overflows, the terms are scaled down first."""
-    scale = 0.5 ** derive(int.bit_length, sum_op.count(x.shape), low=0)
+    terms = sum_op.count(x.shape)
+    scale = 0.5 ** derive(int.bit_length, int(min(bounds(terms)[1], 2**56)) if is_bounded(terms) else terms, low=0)
     plain_sum = sum_op(x)
     scaled_sum = sum_op(ew.multiply(x, scale))
     fits = ew.isfinite(plain_sum)

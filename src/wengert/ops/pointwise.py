@@ -37,7 +37,17 @@ from wengert.core.ir.scalar import Expr
 from wengert.core.ir.scalar_evaluation import as_numpy_function
 from wengert.core.op import RESULT, Op, bind, no_fp_warnings
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import Symbolic, derive, open_scopes, provably_equal, resolve
+from wengert.core.sizes.numbers import (
+    Symbolic,
+    derive,
+    from_symbol,
+    is_bounded,
+    open_scopes,
+    provably_equal,
+    resolve,
+    substitute,
+)
+from wengert.core.sizes.polynomials import Formula, Polynomial, as_factor
 from wengert.core.values import ELEMENTWISE, NUMPY_TYPES, ArrayType, Tracer, Value
 from wengert.ops.broadcasting import broadcast, unbroadcast
 from wengert.ops.cast_expressions import cast_expression
@@ -241,8 +251,24 @@ def scalar_value(number: Scalar, dtype: DType) -> Value:
         return constant(number, dtype)
     if isinstance(number, int):
         return cast(SizeValue(number)(), dtype)
+    if is_bounded(number):
+        return cast(_computed_float(number.polynomial), dtype)
     # Compiled code receives only integers, so a float travels as its bits.
     return cast(_from_bits(SizeValue(derive(_bits, typing.cast("float", number)))()), dtype)
+
+
+_FLOAT_OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow"}
+
+
+def _computed_float(polynomial: Polynomial) -> Value:
+    """Return a float that depends on a bounded size. Python cannot compute it in each step, so ops do."""
+    formula = as_factor(polynomial)
+    assert isinstance(formula, Formula)
+    if (name := _FLOAT_OPERATORS.get(formula.function.__name__)) is None:
+        raise TypeError(f"{formula.function.__name__} needs a size that differs between the steps of a loop")
+    # Substituting nothing gives the `Size` or the `SymbolicFloat` that the polynomial stands for.
+    args = [substitute(Symbolic(x), from_symbol) if isinstance(x, tuple) else x for x in formula.args]
+    return ELEMENTWISE[name](*[scalar_value(typing.cast("float", x), float64) for x in args])
 
 
 def _bits(number: float) -> int:

@@ -4,14 +4,18 @@ import math
 
 from wengert.core.dtypes import DType, bool_, int64, is_inexact, uint64
 from wengert.core.shapes import as_axes, as_axis
+from wengert.core.sizes.numbers import is_bounded
 from wengert.core.values import ArrayType, Value
 from wengert.ops import elementwise as ew
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.cumulative import prod
 from wengert.ops.extrema import ArgExtremum, EuclideanNorm, Extremum
+from wengert.ops.gathering import raise_if_any
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.moments import Dispersion, Mean, StandardDeviation, Variance
-from wengert.ops.pointwise import cast, imag, in_float32, map_complex_parts, real
+from wengert.ops.pointwise import cast, imag, in_float32, map_complex_parts, real, scalar_value
 from wengert.ops.shaping import permutation_to_end, reshape, transpose
+from wengert.ops.slicing import concat
 from wengert.utils.arguments import as_flag
 
 
@@ -31,7 +35,10 @@ def cast_to_accumulator(x: Value, dtype: DType | None) -> Value:
 def _check_has_extremum(op: Reduction, x: Value, allows_empty: bool = False) -> None:
     if x.dtype.kind == "c":
         raise TypeError(f"{op.name}: complex numbers have no order; take abs or real first")
-    if not allows_empty and not op.count(x.shape):
+    if not allows_empty and is_bounded(count := op.count(x.shape)):
+        message = f"{op.name}: a slice or a selection has no element along axes {op.axes}, so there is no {op.name}"
+        raise_if_any(ew.equal(scalar_value(count, int64), 0), ValueError, message)
+    elif not allows_empty and not op.count(x.shape):
         raise ValueError(f"{op.name}: shape {x.shape} has no element along axes {op.axes}, so there is no {op.name}")
 
 
@@ -49,9 +56,12 @@ def reduce_prod(x: Value, axis: object, keepdims: bool, dtype: DType | None = No
     x = cast_to_accumulator(x, dtype)
     n = reduction.count(x.shape)
     shape = reduction.infer(ArrayType(x.shape, x.dtype)).shape
-    if n == 0:  # An empty product is 1. The empty sum gives it the right shape.
+    if not is_bounded(n) and n == 0:  # An empty product is 1. The empty sum gives it the right shape.
         return ew.add(_sum(x, Sum(reduction.axes, keepdims)), 1)
-    return in_float32(prod)(reshape(transpose(x, permutation_to_end(x.ndim, reduction.axes)), (*shape, n)))
+    factors = reshape(transpose(x, permutation_to_end(x.ndim, reduction.axes)), (*shape, n))
+    if is_bounded(n):  # There may be no other factor than this 1.
+        factors = concat([factors, broadcast_scalar((*shape, 1), 1, x.dtype)], len(shape))
+    return in_float32(prod)(factors)
 
 
 @in_float32
@@ -93,6 +103,10 @@ def squared_modulus(x: Value) -> Value:
 def _dispersion(x: Value, op_class: type[Dispersion], fields: tuple[tuple[int, ...], bool], correction: float) -> Value:
     """Return the variance or standard deviation of `x`, or NaN if `correction` leaves no degrees of freedom."""
     count = Sum(*fields).count(x.shape)
+    if is_bounded(count):  # `Dispersion` needs a first element.
+        squares = squared_modulus(ew.subtract(x, mean(x, fields[0], True)))
+        result = ew.divide(Sum(*fields)(squares), ew.maximum(scalar_value(count - float(correction), squares.dtype), 0))
+        return result if op_class is Variance else ew.sqrt(result)
     if not count or not count > correction:
         return ew.multiply(Sum(*fields)(real(x)), math.nan)
     # The standard deviation of one element is constantly 0, like its variance. `Variance` gives it derivatives of every

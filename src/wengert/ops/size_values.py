@@ -3,15 +3,16 @@
 `Fill` and `SizeValue` are needed only for symbolic sizes, for which NumPy cannot create the array.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from wengert.core.dtypes import int64
-from wengert.core.op import Op
+from wengert.core.op import Op, SizeBinding
 from wengert.core.shapes import Shape
 from wengert.core.sizes.polynomials import Symbol
-from wengert.core.values import ArrayType
+from wengert.core.values import ArrayType, Value
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -65,16 +66,18 @@ class DefineSize(Op):
         return args[0]
 
 
-@dataclass(slots=True, unsafe_hash=True)
-class BoundedSize(Op):
+class BatchedSizeError(TypeError):
+    """A bounded size differs between the examples of a batch, whose arrays therefore cannot be stacked."""
+
+
+class BoundedSize(SizeBinding):
     """The identity on an int64 scalar, which is the value of `symbol` from here to the end of the program.
 
     This is how the body of a loop or a branch computes a size, such as the length of `x[:i]`. The value lies from 0 to
     `capacity`, for which memory is planned. No output of the program has a shape that depends on `symbol`.
     """
 
-    symbol: Symbol
-    capacity: int
+    __slots__ = ()
     can_fail = True  # This keeps the equation, on which later equations depend through their sizes alone.
 
     def describe(self) -> str:
@@ -85,3 +88,9 @@ class BoundedSize(Op):
 
     def infer(self, *args: ArrayType) -> ArrayType:
         return args[0]
+
+    def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
+        raise BatchedSizeError(
+            "inside vmap the length of a slice or a selection differs between the examples; "
+            "use wg.where or wg.dynamic_slice, whose sizes are static"
+        )

@@ -26,6 +26,8 @@ from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Atom, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.substitution import substitute_sizes
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
@@ -47,6 +49,7 @@ from wengert.ops.fourier import Fourier
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.pointwise import Elementwise, where
 from wengert.ops.shaping import Reshape, Transpose
+from wengert.ops.size_values import BoundedSize
 from wengert.ops.slicing import Assemble, Slice, Update, to_numpy_index
 from wengert.sparsity.dependency_graph import MAX_ENTRIES, ZERO, DependencyGraph, too_dense_error
 from wengert.utils.lists import compress_list, split_list
@@ -111,8 +114,19 @@ class PatternFinder:
     def run(self, program: Program, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         env: dict[Atom, AbstractValue] = dict(zip(program.inputs, args, strict=True))
         read = lambda atom: KnownArray(atom.value) if isinstance(atom, Literal) else env[atom]
+        sizes: dict[Symbol, int] = {}
         for op, atoms, results in program.equations:
-            values = self._apply(op, list(map(read, atoms)), [x.type for x in atoms], [x.type for x in results])
+            types = [x.type for x in atoms], [x.type for x in results]
+            if sizes:
+                op, types = substitute_sizes((op, types), sizes)
+            if isinstance(op, BoundedSize):
+                if (length := self._rely_on(read(atoms[0]))) is None:
+                    raise TypeError(
+                        "sparse_jacobian: the length of a slice or a selection depends on the point, or on a step of a "
+                        "loop of unknown length; use wg.where or wg.dynamic_slice, whose sizes are static"
+                    )
+                sizes[op.symbol] = int(length)
+            values = self._apply(op, list(map(read, atoms)), *types)
             env.update(zip(results, values, strict=True))
         return list(map(read, program.outputs))
 

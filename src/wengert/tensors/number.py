@@ -13,9 +13,11 @@ from typing import Self
 from wengert.core.dtypes import SCALAR_DTYPES, float64, int64
 from wengert.core.sizes.numbers import Size
 from wengert.core.values import Tracer, Value
+from wengert.interpreters.bounded_sizes import BodyInterpreter
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import raise_if_any
 from wengert.ops.pointwise import Elementwise, cast
+from wengert.ops.traced_slices import body_of
 from wengert.tensors import operands
 from wengert.tensors.cell import Cell, ViewOp
 from wengert.tensors.frames import thread_state
@@ -77,6 +79,17 @@ def copy_bit_bound(source: object, target: Cell) -> None:
     """Give `target`, which has the value of `source`, the bound on the bit length that is known for `source`."""
     if isinstance(source, TracedNumber) and isinstance(target, TracedNumber):
         target._max_bits = _max_bit_length(source)
+
+
+def declare_counter_range(x: Tensor, least: object, stop: object) -> None:
+    """Tell the body that is being traced that `least <= x < stop`, which spares slices at `x` their clamping.
+
+    Only a number counts as a limit, because the body might write to a tensor.
+    """
+    read = thread_state.frame.read
+    if isinstance(body := body_of(value := read(x)), BodyInterpreter):
+        limits = [read(n) if isinstance(n, TracedNumber) else n if isinstance(n, int) else None for n in (least, stop)]
+        body.declare_range(value, *limits)
 
 
 def _max_bit_length(x: object) -> int:

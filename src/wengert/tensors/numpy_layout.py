@@ -11,24 +11,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import open_scopes, resolve
+from wengert.core.sizes.substitution import map_sizes, substitute_sizes, symbols_of
 from wengert.ops.indexing import Selection
 from wengert.ops.slicing import Window, window_shape
 from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, ViewOp
 from wengert.tensors.dtype_views import ImaginaryPart, RealPart
 from wengert.tensors.view_merging import WindowView
 
+T = TypeVar("T")
 Strides = Sequence[int]
+
+_LONG_AXIS = 1 << 20
 
 
 def is_contiguous(x: Cell) -> bool:
     """Return whether NumPy would keep the elements of `x` next to each other, in row-major order."""
-    return type(x._tag) is not ViewInfo or x.size < 2 or _merged_axes(x.shape, _strides_of(x)) == [(x.size, 1)]
+    if type(x._tag) is not ViewInfo:
+        return True
+    shape, size = _typical((x.shape, x.size))
+    return size < 2 or _merged_axes(shape, _strides_of(x)) == [(size, 1)]
 
 
 def can_reshape_without_copy(x: Cell, shape: Shape) -> bool:
-    return type(x._tag) is not ViewInfo or x.size < 2 or _reshaped(x.shape, _strides_of(x), shape) is not None
+    if type(x._tag) is not ViewInfo:
+        return True
+    old_shape, new_shape = _typical((x.shape, shape))
+    return math.prod(old_shape) < 2 or _reshaped(old_shape, _strides_of(x), new_shape) is not None
+
+
+def _typical(x: T) -> T:
+    """Let each bounded size in `x` fall just short of its greatest value, as `x[:i]` does in most steps of a loop."""
+    symbols = [symbol for symbol in symbols_of(map_sizes(x, resolve)) if symbol.is_bounded] if open_scopes else []
+    values = {symbol: int(max(min(symbol.high, _LONG_AXIS) - 1, 1)) for symbol in symbols}
+    return substitute_sizes(map_sizes(x, resolve), values) if values else x
 
 
 def _strides_of(x: Cell) -> Strides:
@@ -37,8 +56,8 @@ def _strides_of(x: Cell) -> Strides:
     while isinstance(view_info := x._tag, ViewInfo):
         steps.append((view_info.op, view_info.base.shape, x.shape))
         x = view_info.base
-    strides = _row_major(x.shape)
-    for op, old_shape, new_shape in reversed(steps):
+    strides = _row_major(_typical(x.shape))
+    for op, old_shape, new_shape in reversed(_typical(steps)):
         viewed = _apply(op, old_shape, strides)
         # Any other view, such as a diagonal or a broadcast, gets gaps along each axis, so that no two axes merge.
         strides = _row_major((*[size + 1 for size in new_shape], 2))[:-1] if viewed is None else viewed

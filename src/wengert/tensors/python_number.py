@@ -212,6 +212,8 @@ class PythonNumber(TracedNumber):
         with in_frame_of(self):
             return super()._as_size()
 
+    _as_slice_bound = _as_size
+
     def __int__(self) -> int:
         return int(self.item())
 

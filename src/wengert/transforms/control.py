@@ -27,7 +27,7 @@ from wengert.ops import pointwise
 from wengert.ops.gathering import check_bounds
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import as_tensor_or_number, mark_loop_counter
+from wengert.tensors.number import as_tensor_or_number, declare_counter_range, mark_loop_counter
 from wengert.tensors.numpy_tensor import as_class, plain_class_of
 from wengert.tensors.operands import ArrayLike, result_dtype, to_value
 from wengert.tensors.tensor import Tensor, as_tensor, wrap
@@ -297,6 +297,7 @@ def fori_loop(lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, T]
     @wraps(body_fun, "fori_loop")
     def step(carry: _IndexedCarry) -> object:
         # Knowing the counter's bounds lets arithmetic on the counter skip some run-time checks.
+        declare_counter_range(carry.i, lower, upper)
         value = body_fun(mark_loop_counter(carry.i, lower, upper), carry.value)
         _, structure = tree.flatten(carry.value)
         tree.flatten_like(structure, value, "fori_loop: the carry that comes out differs from that which goes in")

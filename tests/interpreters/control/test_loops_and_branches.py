@@ -269,5 +269,5 @@ def test_under_no_jit_python_sees_every_step():
     ],
 )
 def test_a_size_that_depends_on_values_names_the_transform_that_forbids_it(name, run):
-    with pytest.raises(TypeError, match=f"size depends on values, but inside {name} .*wg.where"):
-        run(lambda x: x[x > 0].sum(), wg.ones((2, 2)))
+    with pytest.raises(TypeError, match=f"size depends on values, but inside {name} "):
+        run(lambda x: wg.repeat(x.reshape(-1), (x.reshape(-1) > 0) * 2).sum(), wg.ones((2, 2)))

@@ -13,9 +13,11 @@ import numpy as np
 from wengert.core import debug_hooks
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.analysis import Dataflow, dead_after
-from wengert.core.op import MultiOp, Op
-from wengert.core.sizes.substitution import SizeMap, map_sizes
-from wengert.core.values import ArrayType, Value, type_of
+from wengert.core.op import MultiOp, Op, SizeBinding
+from wengert.core.sizes.numbers import bounds, from_symbol
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.substitution import SizeMap, map_sizes, sparing, substitute_sizes, symbols_of
+from wengert.core.values import ArrayType, Tracer, Value, type_of
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
 
@@ -98,9 +100,12 @@ class Program:
     def replay(self, args: Sequence[Value], apply: Apply = apply_op) -> list[Value]:
         """Run the equations on `args` one by one, and return the outputs.
 
-        To transform a program, replay it on tracers, or pass an `apply` that replaces some of the ops.
+        To transform a program, replay it on tracers, or pass an `apply` that replaces some of the ops. A bounded
+        size becomes its value if that is known, and otherwise a new symbol, since a program may be replayed twice.
         """
         values = dict(zip(self.inputs, args, strict=True))
+        bindings = self._bindings
+        sizes: dict[Symbol, int] = {}
 
         def read(atom: Atom) -> Value:
             return atom.value if isinstance(atom, Literal) else values[atom]
@@ -108,12 +113,28 @@ class Program:
         for equation, dead_variables in zip(self.equations, self._dead_variables, strict=True):
             op, atoms, result_vars = equation
             operands = [read(atom) for atom in atoms]
-            results = equation.apply_at_location(apply, op, operands) if active_hooks else apply(op, operands)
+            if sizes and id(equation) in self._bound_symbols_used:
+                op = substitute_sizes(op, sizes)
+            if bindings and isinstance(op, SizeBinding):
+                results = _bind_size(op, operands, sizes, apply)
+            else:
+                results = equation.apply_at_location(apply, op, operands) if active_hooks else apply(op, operands)
             values.update(zip(result_vars, results, strict=True))
             del operands, results  # These lists would keep dead arrays in memory during the next equation.
             for var in dead_variables:
                 del values[var]
         return [read(atom) for atom in self.outputs]
+
+    @CachedProperty
+    def _bindings(self) -> dict[Symbol, Var]:
+        """The bounded sizes that the program binds, each with the result of the equation that binds it."""
+        return {op.symbol: results[0] for op, _, results in self.equations if isinstance(op, SizeBinding)}
+
+    @CachedProperty
+    def _bound_symbols_used(self) -> dict[int, list[Symbol]]:
+        """By the id of each equation that needs any of `_bindings`, the symbols in its op and its results."""
+        found = {id(x): symbols_of((x.op, [var.type for var in x.results])) for x in self.equations}
+        return {key: used for key, symbols in found.items() if (used := [x for x in symbols if x in self._bindings])}
 
     @CachedProperty
     def _dead_variables(self) -> list[list[Var]]:
@@ -130,15 +151,21 @@ class Program:
         """
         inputs = set(self.inputs)
         must_run = (lambda equation: equation.op.can_fail) if with_checks else None
-        live = EQUATION_DATAFLOW.liveness(self.equations, variables_in(self.outputs), must_run, available=inputs)
+        dataflow = Dataflow(self._reads_with_sizes, EQUATION_DATAFLOW.writes) if self._bindings else EQUATION_DATAFLOW
+        live = dataflow.liveness(self.equations, variables_in(self.outputs), must_run, available=inputs)
         equations = [
             equation if inputs.isdisjoint(equation.results) else _with_unused_results(equation, inputs)
             for equation in live.steps
         ]
         return Program(self.inputs, tuple(equations), self.outputs)
 
+    def _reads_with_sizes(self, equation: Equation) -> list[Var]:
+        return [*equation.reads(), *[self._bindings[x] for x in self._bound_symbols_used.get(id(equation), ())]]
+
     def map_sizes(self, replace: SizeMap) -> Program:
-        """Return the program with `replace` applied to each symbolic size in its types and ops."""
+        """Return the program with `replace` applied to each symbolic size, but not to the symbols that it binds."""
+        if self._bindings:
+            replace = sparing(self._bindings, replace)
         new_vars: dict[Atom, Var] = {}
 
         def define(var: Var) -> Var:
@@ -180,6 +207,17 @@ class Program:
 
     def __repr__(self) -> str:
         return "\n".join(format_program(self))
+
+
+def _bind_size(op: SizeBinding, operands: list[Value], sizes: dict[Symbol, int], apply: Apply) -> list[Value]:
+    """Replay `op`, and enter in `sizes` what its symbol stands for from now on."""
+    (length,), old = operands, op.symbol
+    if (size := length.as_bound_size() if isinstance(length, Tracer) else int(length)) is not None:
+        sizes[old] = size
+        return operands
+    symbol = Symbol(old.name, old.low, min(old.high, bounds(op.capacity)[1]), is_bounded=True)
+    sizes[old] = from_symbol(symbol)
+    return apply(type(op)(symbol, op.capacity), operands)
 
 
 def split_at(program: Program, cuts: Sequence[Atom]) -> list[tuple[Program, tuple[Var, ...]]]:

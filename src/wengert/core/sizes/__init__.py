@@ -3,6 +3,7 @@
 - `polynomials` is the algebra: a size is an integer polynomial over symbols, in a canonical form.
 - `numbers` wraps a polynomial in a `Size`, which Python code can use as it would use an int.
 - `scope` records what a trace has assumed about its symbols, as guards.
+- `bounded` is the scope of the sizes that the body of a loop or a branch computes, which allow no guards.
 - `ranges` has the counterpart of `range` for sizes.
 - `substitution` replaces the symbols in shapes, ops and programs, and `captured` in the closures of functions.
 

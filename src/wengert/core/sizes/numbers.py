@@ -62,7 +62,8 @@ class Symbolic:
 
     @property
     def scope(self) -> GuardRecorder | None:
-        return next(iter(self.symbols)).scope
+        """The scope that answers questions about the number. That of its least known symbol decides."""
+        return min(self.symbols, key=lambda x: (x.scope is not None, not x.is_bounded, -x.number)).scope
 
     def require_scope(self) -> GuardRecorder:
         if (scope := self.scope) is None:
@@ -188,6 +189,9 @@ def derive(function: Callable[..., int], *args: float, low: float = -math.inf) -
     """
     if not any(isinstance(x, Symbolic) for x in args):
         return function(*args)
+    for x in map(resolve, args):
+        if isinstance(x, Symbolic) and x.scope is not None and is_bounded(x):
+            pin(x)  # This raises, as it must: Python does not run between the steps of a compiled loop.
     return Size(polynomials.formula(function, tuple(map(_formula_argument, args)), low))
 
 
@@ -260,7 +264,8 @@ def pin(number: T) -> T:
 def guard_at_most(a: int, b: int) -> bool:
     """Return whether `a <= b` is provable, or holds under a new guard. This is for a shortcut that is worth a guard."""
     difference = resolve(b - a)
-    return a <= b if isinstance(difference, Size) and difference.scope is not None else provably_at_most(a, b)
+    can_guard = isinstance(difference, Size) and difference.scope is not None and not is_bounded(difference)
+    return a <= b if can_guard else provably_at_most(a, b)
 
 
 # Questions that add no guard
@@ -269,6 +274,11 @@ def guard_at_most(a: int, b: int) -> bool:
 def is_symbolic(sizes: Iterable[int]) -> bool:
     """Return whether any of `sizes`, such as those of a shape, is a `Size`."""
     return Size in map(type, sizes)
+
+
+def is_bounded(number: object) -> bool:
+    """Return whether `number` depends on a size that the body of a loop or a branch computes."""
+    return isinstance(number := resolve(number), Symbolic) and any(symbol.is_bounded for symbol in number.symbols)
 
 
 def example(size: int) -> int:
@@ -400,13 +410,14 @@ def _apply_in_python(function: Function, float_function: Function, *args: float)
         return provably_equal(*map(_formula_argument, args)) == (function is operator.eq)
     if function in _COMPARISONS:
         return bool(pin(derive(cast("Callable[..., int]", function), *args)))
-    if scope is None:
+    is_float = function is operator.truediv or (function in _RING and any(isinstance(x, float) for x in args))
+    if scope is None or (is_float and any(map(is_bounded, args))):
         return _derive_float(float_function, *args)
     examples = [scope.example(x.polynomial) if isinstance(x, Symbolic) else x for x in args]
     if type(function(*examples)) is not float:
         return function(*map(pin, args))
     result = cast("SymbolicFloat", _derive_float(float_function, *args))
-    if function not in (operator.add, operator.sub, operator.mul):
+    if function not in _RING:
         scope.guard_type(result.polynomial)  # For other sizes, Python may raise or give a complex number.
     return result
 
@@ -428,6 +439,7 @@ def _define_rounding(name: str, function: Callable[..., int]) -> None:
 
 _SYMBOLIC_TYPES = frozenset([Size, SymbolicFloat])
 _NUMBER_TYPES = _SYMBOLIC_TYPES | {int, bool, float}
+_RING = (operator.add, operator.sub, operator.mul)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _OPERATORS: dict[str, tuple[Function, Callable[[int, int], int | None] | None]] = {
     "add": (operator.add, _on_polynomials(polynomials.add)),

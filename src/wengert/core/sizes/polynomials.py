@@ -55,9 +55,10 @@ class Symbol(Factor):
         scope: The scope that records the guards on this symbol, or None if the symbol is abstract.
         definition: How to compute the symbol from other symbols, unless its value is read from a call.
         replacement: What the symbol has been found to equal, under a guard. It then takes no further part in a trace.
+        is_bounded: Whether the body of a loop or a branch computes the symbol, anew each time that it runs.
     """
 
-    __slots__ = ("definition", "high", "low", "name", "replacement", "scope")
+    __slots__ = ("definition", "high", "is_bounded", "low", "name", "replacement", "scope")
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class Symbol(Factor):
         high: float = math.inf,
         scope: GuardRecorder | None = None,
         definition: Polynomial | None = None,
+        is_bounded: bool = False,
     ) -> None:
         super().__init__()
         self.name = name
@@ -73,6 +75,7 @@ class Symbol(Factor):
         self.high = high
         self.scope = scope
         self.definition = definition
+        self.is_bounded = is_bounded
         self.replacement: Polynomial | None = None
 
     def __repr__(self) -> str:

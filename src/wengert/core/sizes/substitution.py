@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol, TypeVar, cast
 
 from wengert.core.sizes.numbers import Symbolic, from_symbol, substitute
@@ -47,6 +47,19 @@ def _map_sizes(x: object, replace: SizeMap) -> object:
         changes = {name: new for name, old in old_fields.items() if (new := _map_sizes(old, replace)) is not old}
         return dataclasses.replace(x, **changes) if changes else x
     return x
+
+
+def sparing(symbols: Collection[Symbol], replace: SizeMap) -> SizeMap:
+    """Return a map that acts as `replace` does, except that it leaves `symbols` as they are."""
+
+    def replace_others(number: T) -> T:
+        if not isinstance(number, Symbolic) or number.symbols.isdisjoint(symbols):
+            return replace(number)
+        old = {symbol: from_symbol(symbol) for symbol in number.symbols}
+        new = {symbol: size if symbol in symbols else replace(size) for symbol, size in old.items()}
+        return number if all(new[symbol] is old[symbol] for symbol in old) else substitute(number, new.__getitem__)
+
+    return replace_others
 
 
 def symbols_of(x: object) -> list[Symbol]:

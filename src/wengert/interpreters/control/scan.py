@@ -11,6 +11,7 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.ir.analysis import Dataflow
 from wengert.core.ir.program import EQUATION_DATAFLOW, Equation, Program, Var, variables_in
 from wengert.core.op import MultiOp, Op
+from wengert.core.sizes.numbers import is_bounded
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
 from wengert.interpreters.control.flat_transforms import (
@@ -260,10 +261,11 @@ def _values_read(equation: Equation) -> list[Var]:
 
 
 def _products_to_save(body: Program) -> dict[Var, bool]:
-    """Map the result of each matrix product in `body`, in order, to whether its value is ever needed."""
+    """Map the result of each matrix product in `body`, in order, to whether it is needed and can be stacked."""
     dataflow = Dataflow(reads=_values_read, writes=EQUATION_DATAFLOW.writes)
     live = dataflow.liveness(body.equations, variables_in(body.outputs), must_run=lambda equation: equation.op.can_fail)
-    return {results[0]: results[0] in live.values for op, _, results in body.equations if isinstance(op, Bilinear)}
+    products = [results[0] for op, _, results in body.equations if isinstance(op, Bilinear)]
+    return {var: var in live.values and not is_bounded(var.type.size) for var in products}
 
 
 def _element_type(sequence: ArrayType) -> ArrayType:

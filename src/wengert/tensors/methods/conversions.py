@@ -12,7 +12,7 @@ import numpy as np
 from wengert.core import dlpack
 from wengert.core.dtypes import DTypeLike
 from wengert.core.tree import Tree
-from wengert.core.values import NUMPY_TYPES, as_size
+from wengert.core.values import NUMPY_TYPES, Value, as_size
 from wengert.tensors import conversion_checks, interop, reading
 from wengert.tensors.cell import Cell, ViewInfo
 from wengert.tensors.frames import thread_state
@@ -84,6 +84,11 @@ class ConversionMethods(Cell):
         """Like `__index__`, for a size or the bound of a slice. Under `jit` the result may be a symbolic `Size`."""
         self._check_is_index()
         return as_size(thread_state.frame.read_with_history(self))
+
+    def _as_slice_bound(self) -> int | Value:
+        """Like `_as_size`, inside the body of a loop or a branch, where the bound of a slice may stay traced."""
+        self._check_is_index()
+        return thread_state.frame.read(self)
 
     def _check_is_index(self) -> None:
         if self.dtype.kind not in "iu" or self.shape:

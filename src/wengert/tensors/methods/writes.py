@@ -105,6 +105,6 @@ def _broadcast_for_write(data: ArrayLike, shape: Shape, dtype: DType) -> Value:
     extra_axes = value.ndim - len(shape)
     can_squeeze = extra_axes > 0 and all(size == 1 for size in value.shape[:extra_axes])
     squeezed = shaping.reshape(value, value.shape[extra_axes:]) if can_squeeze else value
-    if not broadcasts_to(squeezed.shape, shape):
+    if not broadcasts_to(squeezed.shape, shape, "setitem"):
         raise ValueError(f"setitem: a value of shape {value.shape} does not broadcast to shape {shape}")
     return broadcast(squeezed, shape)

@@ -26,6 +26,7 @@ from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Symbolic, pin, resolve
 from wengert.core.sizes.substitution import map_sizes
 from wengert.core.values import Value
+from wengert.interpreters.bounded_sizes import BodyInterpreter
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.staged_call import DynamicProgram
 from wengert.interpreters.guards import GuardingInterpreter
@@ -33,7 +34,7 @@ from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Capture, Frame, thread_state
 from wengert.tensors.functionalization import Action, Change
-from wengert.tensors.number import as_tensor_or_number, copy_bit_bound
+from wengert.tensors.number import TracedNumber, as_tensor_or_number, copy_bit_bound
 from wengert.tensors.numpy_argument import posing_as
 from wengert.tensors.numpy_tensor import plain_class_of
 from wengert.tensors.possible_aliases import AliasConflict
@@ -102,6 +103,8 @@ class TracingFrame(Frame):
         """Add an input for `cell`, and return its proxy. A repeated cell keeps its first proxy."""
         # `_claim` returns the value unchanged, except that the global random stream gives each thread a different key.
         proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value), shape))
+        if isinstance(self.stager, BodyInterpreter) and isinstance(cell, TracedNumber):  # A number is immutable.
+            self.stager.inherit_formula(self.stager.inputs[-1])
         if (node := self.node_of(proxy)) is not None and node.metadata is not None:
             for hook in node.metadata.hooks.values():  # A backward pass inside the function would run these.
                 self.assumptions.add_root("a hook", hook)
@@ -164,7 +167,7 @@ def trace_function(
         f: The function.
         arguments: Its arguments.
         path: The outcomes of the first guards, as a failed call has found them. With None, `f` must not read a traced
-            value in Python at all.
+            value in Python at all, and the sizes that it computes are bounded sizes.
         jit: The options of `jit`, or None for another caller.
         recomputes_views: As in `JitOptions`, for another caller.
     """
@@ -200,7 +203,8 @@ def _trace_once(
 
     outer, sizes = thread_state.frame, jit and jit.sizes
     scope, known_sizes = (sizes.scope, sizes.known_sizes) if sizes else (None, ())
-    stager = GuardingInterpreter(caller, path, jit is not None, scope, known_sizes)
+    body = BodyInterpreter(caller) if path is None else None
+    stager = body or GuardingInterpreter(caller, path, jit is not None, scope, known_sizes)
     frame = TracingFrame(outer, stager, recomputes_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
@@ -208,7 +212,7 @@ def _trace_once(
     number_guards = NumberGuards()
 
     with (
-        scope.opened() if scope else nullcontext(),
+        scope.opened() if scope else body.sizes.opened() if body else nullcontext(),
         functionalization.enter_transform(frame),
         stage_effects_in(stager),
         assumptions.undoing_on_error(frame.tag),
