@@ -27,7 +27,7 @@ class DeferredCotangent:
     A loop over `x[i]` would otherwise add an array as large as `x` in each step of the backward pass.
     """
 
-    def add(self, other: Cotangent) -> DeferredCotangent:
+    def add(self, other: Cotangent) -> Cotangent:
         """Return the sum of the two cotangents. Neither operand may be used afterwards."""
         raise NotImplementedError
 

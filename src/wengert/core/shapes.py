@@ -191,3 +191,8 @@ def _guard_matching_axes(old: Shape, new: Shape, known_product: int) -> None:
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
     """Return the strides of a C-contiguous array of `shape`, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_small_part(part_size: int, whole_size: int) -> bool:
+    """Return whether a pass over a whole array costs more than a few passes over a part of it."""
+    return 4 * part_size < whole_size

@@ -107,6 +107,7 @@ class WrapperTracer(Tracer):
     __slots__ = ("value",)
 
     value: Value
+    allows_in_place = False  # Whether the tracer's level lets a write overwrite an array that nothing else refers to.
 
     def lower(self) -> Value:
         return self.value

@@ -13,6 +13,7 @@ from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import is_inexact
 from wengert.core.op import RESULT, Interpreter, MultiOp, Op, bind
 from wengert.core.values import Tracer, Value, WrapperTracer
+from wengert.interpreters.eager_values import unpinned
 from wengert.interpreters.graph import (
     NO_VALUES,
     UNSAVED,
@@ -29,6 +30,7 @@ from wengert.ops.elementwise import stop_gradient
 from wengert.ops.linear import zeros_like
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
+from wengert.ops.views import written_arrays
 from wengert.utils.lists import expand_list
 
 NODE_WORK = 8192  # Recording a node takes about as long as an op on this many elements.
@@ -40,6 +42,7 @@ class GradTracer(WrapperTracer):
     """A value together with its node in the autograd graph."""
 
     __slots__ = ("node",)
+    allows_in_place = True
 
     level: Recorder
 
@@ -126,7 +129,7 @@ class Recorder(Interpreter):
             values.append(result)
             saved = [UNSAVED] * len(values)
             for position in read_positions:
-                saved[position] = values[position]
+                saved[position] = unpinned(values[position]) if written_arrays else values[position]
                 size += values[position].size
         return self.add_node(Node(op, tuple(parents), tuple(saved), result.shape, result.dtype), result, size)
 
@@ -151,8 +154,14 @@ class Recorder(Interpreter):
         reads = op.reads_by_tracked[x_node is not None][y_node is not None]
         if reads:
             saved_x = x if 0 in reads else UNSAVED
+            saved_y = y if y is not None and 1 in reads else UNSAVED
+            # The tests only spare most ops two calls. A value is a view if it has a base, or may wrap one.
+            if written_arrays and getattr(saved_x, "base", True) is not None:
+                saved_x = unpinned(saved_x)
+            if written_arrays and getattr(saved_y, "base", True) is not None:
+                saved_y = unpinned(saved_y)
             saved_result = result if RESULT in reads else UNSAVED
-            saved = (saved_x, saved_result) if y is None else (saved_x, y if 1 in reads else UNSAVED, saved_result)
+            saved = (saved_x, saved_result) if y is None else (saved_x, saved_y, saved_result)
 
         # The rest does what `add_node(Node(...))` does, inlined, because those three calls would take twice as long.
         node, tracer = _allocate(Node), _allocate(GradTracer)
@@ -174,6 +183,8 @@ class Recorder(Interpreter):
         if (in_stages := op.in_stages()) is not None:
             return in_stages(args)
         values = [self.unwrap(arg) for arg in args]
+        if written_arrays:
+            values = list(map(unpinned, values))
         parents = [self.node_of(arg) for arg in args]
         results, is_dependent, pullback = _linearize(op, values, [parent is not None for parent in parents])
         op_node = MultiOutputNode(op, parents, len(results), _linearize)

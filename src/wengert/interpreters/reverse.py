@@ -13,12 +13,16 @@ from wengert.core.devices import CPU
 from wengert.core.dtypes import compute_dtype, float32, is_half
 from wengert.core.op import Op
 from wengert.core.values import NUMPY_TYPES, ArrayType, Value
+from wengert.interpreters.cotangent_buffer import add_to_base, backward_of_write
 from wengert.interpreters.graph import NO_VALUES, Node, NodeFilter, Reattach, ancestors
 from wengert.ops.cotangents import accumulate, cast_cotangent, resolve, to_dense, widen_cotangent
 from wengert.ops.pointwise import Cast, cast
 from wengert.ops.transfer import move
+from wengert.ops.views import ViewUpdate
 
 Seeds = Iterable[tuple[Node, Cotangent]]  # The nodes at which a pass starts, each with its cotangent.
+
+_SPECIAL_OPS = frozenset([type(None), Cast, ViewUpdate])  # For their nodes, the pass does more than run the rule.
 
 
 class BackwardPass:
@@ -66,6 +70,7 @@ class BackwardPass:
         pending: dict[Node, Cotangent] = {}
         results: dict[Node, Cotangent] = {}
         needed, endpoints, targets = self.needed, self.endpoints, self.targets
+        has_buffers = False  # Whether a pending cotangent may be a `CotangentBuffer`.
         for node, seed in seeds:
             pending[node] = (
                 accumulate(pending[node], widen_cotangent(seed)) if node in pending else widen_cotangent(seed)
@@ -90,11 +95,14 @@ class BackwardPass:
                     raise RuntimeError(node.freed_message())
                 if active_hooks:
                     contributions = _backward_with_hooks(node, g, needed, reattach)
-                elif node.op is None or type(node.op) is Cast:
-                    # Only the rule of a cast or of a multi-output op can return a half-precision cotangent.
-                    contributions = _backward_in_float32(node, g, needed, reattach)
-                else:
+                elif type(node.op) not in _SPECIAL_OPS:
+                    if has_buffers and add_to_base(node, g, pending, targets):
+                        continue
                     contributions = node.backward(g, needed, reattach)
+                elif type(node.op) is ViewUpdate:
+                    contributions, has_buffers = backward_of_write(node, g, needed), True
+                else:  # Only the rule of a cast or of a multi-output op can return a half-precision cotangent.
+                    contributions = _backward_in_float32(node, g, needed, reattach)
                 for parent, term in contributions:
                     pending[parent] = accumulate(pending[parent], term) if parent in pending else term
                 if frees is not None and frees(node):

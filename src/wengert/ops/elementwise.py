@@ -16,6 +16,7 @@ from wengert.core.dtypes import int32, real_of
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE
 from wengert.core.ir import scalar
 from wengert.core.ir.scalar import Expr, call, select
+from wengert.core.shapes import is_small_part
 from wengert.core.values import Tracer, Value
 from wengert.ops.pointwise import (
     ALL,
@@ -37,8 +38,15 @@ from wengert.ops.pointwise import (
 
 # Identities, which differ only in their derivatives. The compiler removes them.
 
+
+def snapshot(x: np.ndarray) -> np.ndarray:
+    """Return `x`, or a copy if it is a small view, which would keep its base from being freed or written in place."""
+    base = x.base
+    return x.copy(order="K") if type(base) is np.ndarray and is_small_part(x.nbytes, base.nbytes) else x
+
+
 stop_gradient = Elementwise("stop_gradient", lambda x: x, input_kinds=ALL, expression=lambda x: x)
-positive = Elementwise("positive", lambda x: x, lambda g: g, input_kinds=ALL, expression=lambda x: x)
+positive = Elementwise("positive", snapshot, lambda g: g, input_kinds=ALL, expression=lambda x: x)
 # `reassign(x, y)` has the value of `y` but the derivative of `x`. With it, `assign` changes a leaf's value only.
 reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, input_kinds=ALL, expression=lambda x, y: y)
 

@@ -27,7 +27,7 @@ from wengert.ops.slicing import concat
 _INT64_MAX = 2**63 - 1
 _VARYING = "varying"  # How a message shows a bounded size.
 _MIN_SCATTER_KERNEL_SIZE = MIN_KERNEL_SIZE // 4  # `np.add.at` is slow, so a kernel pays off early
-_MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
+MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -268,7 +268,7 @@ def scatter_add(x: Value, updates: Value, indices: Sequence[Value]) -> Value:
     Many updates may hit one element, whose total would stop growing in a narrow dtype, so the sums use a wider one.
     """
     count = math.prod(broadcast_shapes("index", *[i.shape for i in indices]))
-    dtype = compute_dtype(x.dtype) if guard_at_most(count, _MANY_UPDATES) else accumulation_dtype(x.dtype)
+    dtype = compute_dtype(x.dtype) if guard_at_most(count, MANY_UPDATES) else accumulation_dtype(x.dtype)
     return cast(ScatterAdd(len(indices))(cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
 
 

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
@@ -26,9 +26,9 @@ from wengert.core.values import Value
 from wengert.core.world import Axis
 from wengert.interpreters.graph import Node
 from wengert.interpreters.recording import GradTracer, Recorder
-from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse_permutation, reshape, transpose
+from wengert.ops.views import ViewOp, overwrite_through
 
 
 class FrameTag:
@@ -127,16 +127,6 @@ class Cell:
         cell = object.__new__(cls)
         cell._value, cell._tag, cell._grad, cell._views = value, tag, None, None
         return cell
-
-
-class ViewOp(Protocol):
-    """The relation between a view and its base, such as a slice or a transpose."""
-
-    def get(self, x: Value) -> Value:
-        """Return the view's value, given the base's value `x`."""
-
-    def put(self, x: Value, part: Value) -> Value:
-        """Return the base's value `x` with the viewed elements replaced by `part`."""
 
 
 @dataclass(slots=True)
@@ -346,17 +336,4 @@ def write_in_place(root: Cell, view_ops: Sequence[ViewOp], part: np.ndarray) -> 
     The array may be overwritten if it is shared with another library, or if nothing but `root` refers to it. The caller
     must first invalidate the views, which refer to the array too. `view_ops` lead from `root` to the written elements.
     """
-    if not _may_overwrite(root):
-        return False
-    array = root._value
-    # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so a final one does the write itself.
-    last_op = view_ops[-1] if view_ops else None
-    target: Value = array
-    for view_op in view_ops[:-1] if isinstance(last_op, Selection) else view_ops:
-        target = view_op.get(target)
-    if not isinstance(target, np.ndarray) or not np.may_share_memory(target, np.asarray(array)):
-        return False  # An index is traced, or a reshape had to copy.
-    if isinstance(last_op, Selection):
-        return last_op.put_in_place(target, part)
-    target[...] = part
-    return True
+    return _may_overwrite(root) and overwrite_through(cast("np.ndarray", root._value), view_ops, part)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -23,10 +23,12 @@ from wengert.core.devices import CPU, Device, device_of
 from wengert.core.dtypes import DType, float32, is_half
 from wengert.core.values import NUMPY_TYPES, Level, Tracer, Value, strip_closed_tracers
 from wengert.core.world import Axis
+from wengert.interpreters.eager_values import is_sole_holder, unpinned
 from wengert.interpreters.graph import Node, source_node
 from wengert.interpreters.recording import GradTracer, Recorder, detached
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
+from wengert.ops.views import ViewOp, ViewUpdate
 from wengert.tensors.cell import (
     TOP_LEVEL_TAG,
     Cell,
@@ -34,7 +36,6 @@ from wengert.tensors.cell import (
     SharedMemory,
     Suspension,
     ViewInfo,
-    ViewOp,
     check_not_read_only,
     invalidate_views,
     root_of,
@@ -45,6 +46,7 @@ from wengert.tensors.cell import (
 from wengert.tensors.dtype_views import CastView
 from wengert.tensors.leaves import leaf_node, owns_node, track_as_leaf, track_as_leaf_again
 from wengert.tensors.possible_aliases import PossibleAliases
+from wengert.tensors.small_writes import is_small_eager_write
 from wengert.tensors.view_merging import skip_unused_bases
 
 
@@ -302,14 +304,23 @@ class Frame:
             and not (self.mode.detects_nans and type(root) is not SharedMemory)
         )
         if not (may_write_in_place and write_in_place(root, [op for _, op in reversed(path)], np.asarray(part))):
-            for base, op in path:
-                part = op.put(self.read_with_history(base), part)
+            part = self._updated_root(root, path, part)
             if type(root) is SharedMemory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
                 invalidate_views(root)
             else:
                 self._store(root, part, tracked)
         if capture := self.captures.get(id(root)):
             capture.tracked_write = tracked or bool(capture.tracked_write)
+
+    def _updated_root(self, root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: Value) -> Value:
+        """Return the value of `root` after a write of `part`. `path` has the bases and view ops, the root's last."""
+        if type(root) is not SharedMemory and is_small_eager_write(root, path, part, self.watched):
+            part = unpinned(part)  # The part may be a view of the root's own array.
+            in_place = not self.mode.detects_nans and is_sole_holder(root, "_value")
+            return ViewUpdate([op for _, op in reversed(path)], in_place)(self.read_with_history(root), part)
+        for base, op in path:
+            part = op.put(self.read_with_history(base), part)
+        return part
 
     def keeps_node(self, cell: Cell) -> bool:
         """Return whether `cell` keeps its source node in an untracked write. Leaves and watched captures do."""

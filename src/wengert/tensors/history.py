@@ -143,7 +143,7 @@ def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bo
     owner_by_target = {
         node: metadata.owner and metadata.owner()
         for node in nodes
-        if (metadata := node.metadata) and (metadata.owner or metadata.hooks)
+        if (metadata := node.metadata) and (metadata.hooks or (metadata.owner and not _is_overwritten(frame, node)))
     }
     seeds = [(output_node, seed if create_graph else detached(seed))]
     gradient_by_node = run_backward_pass(frame, BackwardPass(nodes, owner_by_target), seeds, retain_graph, create_graph)
@@ -157,6 +157,12 @@ def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bo
         owners = [owner_by_target[node] for node in gradient_by_node]
         leaves = [owner for owner in owners if isinstance(owner, Cell) and frame.is_leaf(owner)]
         sources.record(map(frame.grad_of, leaves), leaves)
+
+
+def _is_overwritten(frame: Frame, node: Node) -> bool:
+    """Return whether `node` is an earlier version of a tensor that retains its gradient, and so gets no `.grad`."""
+    owner = node.metadata.owner() if node.parents and node.metadata and node.metadata.owner else None
+    return isinstance(owner, Cell) and frame.node_of(owner) is not node
 
 
 def _accumulate_grad(frame: Frame, owner: Cell, g: Value, create_graph: bool) -> Cell:

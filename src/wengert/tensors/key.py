@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import cast
 
 from wengert.core.values import Value
-from wengert.tensors.cell import FrameTag, ViewOp
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import FrameTag
 from wengert.tensors.frames import thread_state
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor

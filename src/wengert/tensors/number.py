@@ -18,8 +18,9 @@ from wengert.ops import elementwise as ew
 from wengert.ops.gathering import raise_if_any
 from wengert.ops.pointwise import Elementwise, cast
 from wengert.ops.traced_slices import body_of
+from wengert.ops.views import ViewOp
 from wengert.tensors import operands
-from wengert.tensors.cell import Cell, ViewOp
+from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import as_class, class_for_argument
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, WeakScalar, as_tensor

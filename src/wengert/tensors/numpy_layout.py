@@ -18,7 +18,8 @@ from wengert.core.sizes.numbers import open_scopes, resolve
 from wengert.core.sizes.substitution import map_sizes, substitute_sizes, symbols_of
 from wengert.ops.indexing import Selection
 from wengert.ops.slicing import Window, window_shape
-from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, ViewOp
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo
 from wengert.tensors.dtype_views import ImaginaryPart, RealPart
 from wengert.tensors.view_merging import WindowView
 

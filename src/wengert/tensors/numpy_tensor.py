@@ -19,8 +19,9 @@ from wengert.core.values import Value
 from wengert.interpreters.batching import BatchTracer
 from wengert.ops import elementwise as ew
 from wengert.ops.pointwise import Elementwise
+from wengert.ops.views import ViewOp
 from wengert.tensors import conversion_checks, interop, operands, reading
-from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo, ViewOp
+from wengert.tensors.cell import Cell, FrameTag, ReshapeView, ViewInfo
 from wengert.tensors.frames import thread_state
 from wengert.tensors.methods import Order, is_column_major
 from wengert.tensors.numpy_layout import can_reshape_without_copy, is_contiguous

@@ -27,8 +27,9 @@ from wengert.ops import contraction, elementwise as ew, pointwise
 from wengert.ops.indexing import selection
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.transfer import ShardedArray, move
+from wengert.ops.views import ViewOp
 from wengert.tensors import conversion_checks, operands, reading
-from wengert.tensors.cell import FrameTag, ViewOp
+from wengert.tensors.cell import FrameTag
 from wengert.tensors.dtype_views import CastView
 from wengert.tensors.frames import thread_state
 from wengert.tensors.methods.conversions import ConversionMethods

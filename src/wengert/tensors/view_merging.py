@@ -15,7 +15,8 @@ from wengert.core.values import Value
 from wengert.ops.indexing import Selection
 from wengert.ops.shaping import inverse_permutation, transpose
 from wengert.ops.slicing import Slice, Update, Window, full_window, window_shape
-from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo, ViewOp
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo
 
 
 @dataclass(slots=True)

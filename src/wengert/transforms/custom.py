@@ -28,7 +28,8 @@ from wengert.core.world import Axis
 from wengert.interpreters.control.custom import Custom, CustomRules
 from wengert.interpreters.control.flat_transforms import FlatFunction
 from wengert.ops.linear import zeros_like
-from wengert.tensors.cell import Cell, ViewOp, root_of
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import Cell, root_of
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import enter_transform
 from wengert.tensors.number import as_tensor_or_number

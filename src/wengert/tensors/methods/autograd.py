@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, Self, cast
 
+import numpy as np
+
 from wengert.core.devices import device_of
 from wengert.core.dtypes import is_inexact
 from wengert.interpreters.graph import Node
 from wengert.interpreters.recording import detached
-from wengert.ops.elementwise import positive
+from wengert.ops.elementwise import positive, snapshot
 from wengert.ops.transfer import move
 from wengert.tensors import history
 from wengert.tensors.cell import Cell
@@ -118,7 +120,8 @@ class AutogradMethods(Cell, Generic[TensorT]):
         Tensor(3., dtype=float32)
         """
         frame = thread_state.frame
-        return cast("TensorT", self._new_like(detached(frame.read_with_history(self)), frame.tag))
+        value = detached(frame.read_with_history(self))
+        return cast("TensorT", self._new_like(snapshot(value) if type(value) is np.ndarray else value, frame.tag))
 
     def clone(self) -> TensorT:
         """Return a copy through which gradients flow back to this tensor. Writes to it do not reach this tensor.

@@ -6,7 +6,8 @@ from typing import Generic, cast
 
 from wengert.core.shapes import Ints, as_axes, as_axis, resolve_reshape
 from wengert.ops import shaping
-from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewOp
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import Cell, ReshapeView, TransposeView
 from wengert.tensors.dtype_views import ImaginaryPart, RealPart
 from wengert.tensors.methods import Order, TensorT, is_column_major
 from wengert.tensors.methods.writes import WriteMethods

@@ -24,7 +24,8 @@ from wengert.interpreters.graph import UNSAVED, Node, ancestors
 from wengert.interpreters.recording import detached
 from wengert.ops.indexing import Selection
 from wengert.ops.size_values import SizeValue
-from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, ViewOp, root_of
+from wengert.ops.views import ViewOp
+from wengert.tensors.cell import TOP_LEVEL_TAG, Cell, ViewInfo, root_of
 from wengert.tensors.frames import Frame
 from wengert.tensors.number import as_tensor_or_number
 from wengert.tensors.numpy_tensor import plain_class_of

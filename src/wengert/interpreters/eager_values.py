@@ -1,0 +1,62 @@
+"""Finds the NumPy arrays beneath the tracers of eager differentiation, so that writes to them can happen in place.
+
+An *eager value* is a NumPy array, or a tracer of forward or reverse mode whose primal and tangent are eager values.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from wengert.core.values import NUMPY_TYPES, Value, WrapperTracer
+from wengert.interpreters.forward import JVPTracer
+from wengert.ops.views import pins_written_array
+
+
+def is_eager(x: Value) -> bool:
+    while isinstance(x, WrapperTracer) and x.allows_in_place:
+        if type(x) is JVPTracer and not is_eager(x.tangent):
+            return False
+        x = x.value
+    return type(x) in NUMPY_TYPES
+
+
+def copy_arrays(x: Value, should_copy: Callable[[np.ndarray], bool]) -> Value:
+    """Return `x` with copies of those of its arrays that `should_copy` accepts. A tracer stays the same object."""
+    if type(x) is np.ndarray:
+        return x.copy(order="K") if should_copy(x) else x
+    if isinstance(x, WrapperTracer):
+        x.value = copy_arrays(x.value, should_copy)
+        if type(x) is JVPTracer:
+            x.tangent = copy_arrays(x.tangent, should_copy)
+    return x
+
+
+def unpinned(x: Value) -> Value:
+    """Return `x` in a form that can be kept without making the next write to a much larger array copy that array."""
+    return copy_arrays(x, pins_written_array)
+
+
+def _refcount(holder: object, attribute: str) -> int:
+    return sys.getrefcount(getattr(holder, attribute))
+
+
+class _Holder:
+    def __init__(self) -> None:
+        self.value = object()
+
+
+# The count for an object that only one attribute refers to. It is measured because it depends on the Python version.
+_UNSHARED_REFCOUNT = _refcount(_Holder(), "value")
+
+
+def is_sole_holder(holder: object, attribute: str) -> bool:
+    """Return whether the eager value in this attribute of `holder`, and every array in it, has no other reference."""
+    if _refcount(holder, attribute) != _UNSHARED_REFCOUNT:
+        return False
+    x = getattr(holder, attribute)
+    if not isinstance(x, WrapperTracer):
+        return True
+    return is_sole_holder(x, "value") and (type(x) is not JVPTracer or is_sole_holder(x, "tangent"))
