@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import wengert as wg
+from tests.support.heavy import sample_cases
 from wengert.ops import views
 
 
@@ -74,7 +75,7 @@ def close(actual, expected, tolerance=1e-10):
     np.testing.assert_allclose(actual.numpy(), expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("program", [*LINEAR, repeated_indices])
+@pytest.mark.parametrize("program", sample_cases([*LINEAR, repeated_indices], 3))
 def test_derivatives_match_numpy(program):
     loss, reference = loss_of(program, wg), loss_of(program, np)
     dx = complex_step(lambda x: reference(x, W), X)
@@ -104,7 +105,7 @@ def test_derivatives_match_numpy(program):
 
 
 @pytest.mark.parametrize("program", LINEAR)
-@pytest.mark.parametrize("mode", ["backward", "grad", "jvp"])
+@pytest.mark.parametrize("mode", sample_cases(["backward", "grad", "jvp"], 3))
 def test_no_step_copies_the_array(program, mode, monkeypatch):
     """Every whole copy, and every dense cotangent, comes from one of NumPy's constructors."""
     data = np.resize(X, (60, 60)) / 4

@@ -15,7 +15,7 @@ from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCot
 from wengert.core.values import NUMPY_TYPES, Value
 from wengert.interpreters.eager_values import copy_arrays, is_eager
 from wengert.interpreters.graph import Node
-from wengert.ops.cotangents import PiecewiseCotangent, accumulate, resolve, to_dense
+from wengert.ops.cotangents import PiecewiseCotangent, accumulate, resolve
 from wengert.ops.gathering import MANY_UPDATES, GatherCotangent
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
@@ -23,16 +23,17 @@ from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Slice, SliceCotangent, to_numpy_index
 from wengert.ops.views import ViewOp, ViewUpdate, read_through
 
+_ALL_SELECTED = np.array(True)
 _MAX_VIEW_DEPTH = 8  # Without a limit, each view of a long chain would search the whole chain.
 
 
 class _Term(NamedTuple):
-    """A contribution to the elements at the NumPy `index`. The index of a gather may repeat an element."""
+    """A contribution to the elements in `window`, or to those at `indices` if there are any, which may repeat."""
 
-    index: tuple[int | slice | Value, ...]
-    is_gather: bool
+    window: tuple[int | slice, ...]
+    indices: tuple[np.ndarray, ...]
     value: Value
-    mask: Value | bool
+    mask: np.ndarray
 
 
 class CotangentBuffer(DeferredCotangent):
@@ -79,43 +80,49 @@ class CotangentBuffer(DeferredCotangent):
         if is_copy or not all(type(term.value) in NUMPY_TYPES for term in terms):
             return False
         for term in terms:
-            if term.is_gather:
-                np.add.at(value, term.index, term.value)
-                np.logical_or.at(mask, term.index, term.mask)
+            if term.indices:
+                np.add.at(value, term.indices, np.asarray(term.value))
+                np.logical_or.at(mask, term.indices, term.mask)
             else:
-                value[term.index] += term.value
-                mask[term.index] |= term.mask
+                value[term.window] += term.value
+                mask[term.window] |= term.mask
         return True
 
     def _add_differentiably(self, g: Cotangent) -> bool:
         """Try to add `g` with ops, which keep graph nodes and tangents, and return whether that succeeded."""
         terms = _terms_of(g) if self.is_private else None
-        if terms is None or any(term.is_gather or not is_eager(term.value) for term in terms):
+        if terms is None or any(term.indices or not is_eager(term.value) for term in terms):
             return False
         for term in terms:
-            selection = Selection(self.value.shape, term.index)
+            selection = Selection(self.value.shape, term.window)
             self.value = ViewUpdate([selection], in_place=True)(self.value, selection.get(self.value) + term.value)
-            self.mask[term.index] |= term.mask
+            self.mask[term.window] |= term.mask
         return True
 
 
 def _terms_of(g: Cotangent | None) -> list[_Term] | None:
     """Return the terms of the sum `g`, or None unless NumPy can apply their indices and masks."""
-    terms = []
+    pieces: list[tuple[tuple[int | slice, ...], Sequence[Value], Value | MaskedCotangent]] = []
     while g is not None:
         if isinstance(g, SliceCotangent):
-            terms += [_term(to_numpy_index(key), False, part) for key, part in zip(g.keys, g.parts, strict=True)]
+            pieces += [(to_numpy_index(key), (), part) for key, part in zip(g.keys, g.parts, strict=True)]
         elif isinstance(g, GatherCotangent) and all(map(_is_short_index, g.keys)):
-            terms += [_term(tuple(key), True, part) for key, part in zip(g.keys, g.parts, strict=True)]
+            pieces += [((), key, part) for key, part in zip(g.keys, g.parts, strict=True)]
         else:
-            terms.append(_term((), False, resolve(g, with_mask=True)))
+            pieces.append(((), (), resolve(g, with_mask=True)))
             break
         g = g.other_terms
-    return terms if all(term.mask is True or type(term.mask) in NUMPY_TYPES for term in terms) else None
+    terms = []
+    for window, indices, part in pieces:
+        value, mask = _value_and_mask(part)
+        if type(mask) not in NUMPY_TYPES:
+            return None
+        terms.append(_Term(window, tuple(map(np.asarray, indices)), value, np.asarray(mask)))
+    return terms
 
 
-def _term(index: tuple[int | slice | Value, ...], is_gather: bool, g: Value | MaskedCotangent) -> _Term:
-    return _Term(index, is_gather, to_dense(g), g.mask if isinstance(g, MaskedCotangent) else True)
+def _value_and_mask(g: Value | MaskedCotangent) -> tuple[Value, Value]:
+    return (g.value, g.mask) if isinstance(g, MaskedCotangent) else (g, _ALL_SELECTED)
 
 
 def _is_short_index(indices: Sequence[Value]) -> bool:
@@ -125,11 +132,11 @@ def _is_short_index(indices: Sequence[Value]) -> bool:
 
 def backward_of_write(node: Node, g: Cotangent, needed: set[Node]) -> list[tuple[Node, Cotangent]]:
     """Like `node.backward` for the node of a `ViewUpdate`, but pass a buffer on to the array's previous version."""
-    if len(node.parents) != 2 or (previous := node.parents[0]) is None or previous not in needed:
+    if (previous := node.parents[0]) is None or previous not in needed:
         return node.backward(g, needed, None)
     if not isinstance(g, CotangentBuffer):
         g = resolve(g, with_mask=True)
-        value, mask = (g.value, g.mask) if isinstance(g, MaskedCotangent) else (g, np.array(True))
+        value, mask = _value_and_mask(g)
         if not is_eager(value) or type(mask) not in NUMPY_TYPES:
             return node.backward(g, needed, None)
         g = CotangentBuffer(value, np.broadcast_to(np.asarray(mask), value.shape))

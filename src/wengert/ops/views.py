@@ -68,7 +68,8 @@ def overwrite_through(array: np.ndarray, path: Sequence[ViewOp], part: np.ndarra
 
 def pins_written_array(x: np.ndarray) -> bool:
     """Return whether `x` is a small view of a written array, whose next write would have to copy it all."""
-    return id(x.base) in written_arrays and is_small_part(x.size, x.base.size)
+    base = x.base
+    return base is not None and id(base) in written_arrays and is_small_part(x.size, base.size)
 
 
 @dataclass(slots=True, eq=False)

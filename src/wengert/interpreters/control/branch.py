@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import repeat
 
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, Pullback
-from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.control_flow_op import ControlFlowOp
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
-    batched_outputs,
     flatten_cotangents,
     instantiate_zeros,
     jvp_flat,
     propagate_nonzero,
-    replay_predicated,
     unflatten_cotangents,
-    vmap_flat,
 )
 from wengert.interpreters.control.loop import run_loop
 from wengert.interpreters.control.masks import CotangentMasks, flatten_groups
-from wengert.interpreters.recording import detached, vjp_flat
+from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import equal
 from wengert.ops.linear import broadcast_scalar
-from wengert.ops.pointwise import where
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 
@@ -67,37 +61,6 @@ class Branch(ControlFlowOp):
 
     def nonzero_results(self, in_nonzero: Sequence[bool]) -> list[bool]:
         return _in_any_branch(propagate_nonzero(program, in_nonzero[1:])[1] for program in self.programs)
-
-    def batch(
-        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
-    ) -> tuple[list[Value], Sequence[bool]]:
-        axis = axis_name, args[batched.index(True)].shape[0]
-        index, *operands = args
-        is_index_batched, *in_batched = batched
-        if is_index_batched:
-            results = vmap_flat(self._run_all_and_select, args, batched, axis, repeat(True))
-            return results, [True] * len(results)
-        out_batched = _in_any_branch(batched_outputs(program, axis, in_batched) for program in self.programs)
-        functions = [
-            partial(vmap_flat, program.replay, batched=in_batched, axis=axis, out_batched=out_batched)
-            for program in self.programs
-        ]
-        return branch(functions, index, operands), out_batched
-
-    def _run_all_and_select(self, args: list[Value]) -> list[Value]:
-        """Run every branch and select the results with `where`, because each batch element has its own index."""
-        index, *operands = args
-        results: list[Value] = []
-        for position, program in enumerate(self.programs):
-            is_taken = equal(index, position)
-            # Selecting the operands too keeps a NaN in a branch that is not taken out of their gradients.
-            inputs = [where(is_taken, x, detached(x)) if is_inexact(x.dtype) else x for x in operands]
-            outputs = replay_predicated(is_taken, program, inputs)
-            if position == 0:
-                results = outputs
-            else:
-                results = [where(is_taken, new, old) for new, old in zip(outputs, results, strict=True)]
-        return results
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Run one `Branch` whose operands and results are followed by their nonzero tangents."""

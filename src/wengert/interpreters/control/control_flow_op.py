@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -65,6 +65,14 @@ class ControlFlowOp(MultiOp):
             return trace_to_program(lambda values: replay_predicated(values[-1], program, values[:-1]), types)
 
         return self.with_programs(add_predicate_input)(*args, is_active)
+
+    def batch(
+        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
+    ) -> tuple[list[Value], Sequence[bool]]:
+        # The rules look at whole nests and build scans, so their module imports all the subclasses.
+        from wengert.interpreters.control.batch_rules import batch_control_flow
+
+        return batch_control_flow(self, args, batched, axis_name)
 
     def describe(self) -> str:
         listings = [str(program).replace("\n", "\n    ") for program in self.programs]

@@ -107,16 +107,6 @@ def batch_program(
     return trace_to_program(run_batched, types), out_batched
 
 
-def batched_outputs(program: Program, axis: BatchAxis, batched: Sequence[bool]) -> list[bool]:
-    """Return which outputs of `program` are batched if the flagged inputs are.
-
-    Following the data flow would not be enough, because a collective such as `psum` makes a batched value unbatched.
-    """
-    axis_name, size = axis
-    _, out_batched = batch_program(program, batched_types(program, batched, size), batched, axis_name)
-    return out_batched
-
-
 def batched_types(program: Program, batched: Sequence[bool], size: int) -> list[ArrayType]:
     """Return the program's input types, with a batch axis of `size` on the flagged inputs."""
     return [

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import count, repeat
+from itertools import count
 
 import numpy as np
 
@@ -12,25 +12,20 @@ from wengert.core.cotangent_types import Cotangent, Pullback
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Program
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
+from wengert.interpreters.control.control_flow_op import evaluate_compiled
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
     instantiate_zeros,
     jvp_flat,
     propagate_nonzero,
-    replay_predicated,
-    vmap_flat,
 )
 from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
-from wengert.ops.collectives import Collective
-from wengert.ops.exchange import RankSum
+from wengert.ops.broadcasting import broadcast
 from wengert.ops.gathering import BoundsCheck, Scatter, gather
 from wengert.ops.pointwise import cast, where
-from wengert.ops.reductions import reduce_any
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 MAX_EAGER_STEPS = 32  # Beyond this many steps, compiling a loop is faster than running its body op by op.
@@ -86,35 +81,6 @@ class Loop(LoopOp):
     def call_predicated(self, is_active: Value, args: Sequence[Value]) -> list[Value]:
         # An inactive loop takes no step, so the number of steps is not known in advance.
         return Loop(self.body)(args[0] & is_active, *args[1:])
-
-    def batch(
-        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
-    ) -> tuple[list[Value], Sequence[bool]]:
-        """Loop while the condition is true for any batch element. An element that has finished keeps its carry."""
-        carry = broadcast_batch_axis(args, batched)[: self.num_carry]
-        consts = args[self.num_carry :]
-        in_batched = [*[True] * self.num_carry, *batched[self.num_carry :]]
-        axis = axis_name, carry[0].shape[0]
-        collective = _find_collective(self.body, axis_name)
-
-        def any_is_active(conditions: Value) -> Value:
-            is_active = reduce_any(conditions, 0, False)
-            if collective is None:
-                return is_active
-            # Every rank must join each call of the collective, so all ranks take the same number of steps.
-            return RankSum(collective.axis.world, collective.signature).apply(is_active)
-
-        def step_one_element(values: list[Value]) -> list[Value]:
-            is_active = values[0]
-            next_carry = replay_predicated(is_active, self.body, values)
-            return [where(is_active, new, old) for new, old in zip(next_carry, values, strict=False)]
-
-        def step(values: list[Value]) -> list[Value]:
-            next_carry = vmap_flat(step_one_element, values[1:], in_batched, axis, repeat(True))
-            return [any_is_active(next_carry[0]), *next_carry]
-
-        _, *results = run_loop(step, [any_is_active(carry[0]), *carry, *consts])
-        return results, [True] * self.num_carry
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Run one loop in which the carry and the consts are each followed by their nonzero tangents (`dots`)."""
@@ -237,11 +203,6 @@ class Loop(LoopOp):
         results = run_loop(step, [checkpoint < target, checkpoint, top, *carry, *stacks, target, *consts])
         (_, _, top), carry, stacks = split_list(results, 3, self.num_carry)
         return carry, stacks, top
-
-
-def _find_collective(program: Program, axis_name: Hashable) -> Collective | None:
-    """Return the first collective over the axis `axis_name` anywhere in `program`, or None."""
-    return next((op for op in walk_ops(program) if isinstance(op, Collective) and op.axis.name == axis_name), None)
 
 
 def run_loop(step: FlatFunction, args: Sequence[Value], trip_count: int | None = None) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,27 +16,22 @@ from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
 from wengert.interpreters.control.flat_transforms import (
     FlatFunction,
-    batched_outputs,
-    fixed_point,
     flatten_cotangents,
     instantiate_zeros,
     jvp_flat,
     propagate_nonzero,
     unflatten_cotangents,
-    vmap_flat,
 )
 from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, run_loop
 from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.broadcasting import broadcast
 from wengert.ops.contraction import Bilinear
 from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, row_at
 from wengert.ops.elementwise import less, reassign
 from wengert.ops.gathering import Gather, Scatter
 from wengert.ops.linear import broadcast_scalar
-from wengert.ops.shaping import moveaxis
 from wengert.ops.slicing import Update
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
@@ -119,23 +114,6 @@ class Scan(LoopOp):
     def _scan_with(self, step: FlatFunction, carry: list[Value], xs: list[Value], consts: list[Value]) -> list[Value]:
         """Run a scan with the same length and direction as this one, but with another body."""
         return scan(step, carry, xs, consts, self.length, self.reverse)
-
-    def batch(
-        self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
-    ) -> tuple[list[Value], Sequence[bool]]:
-        size = args[batched.index(True)].shape[0]
-        axis = axis_name, size
-        # An unbatched carry becomes batched if any step mixes a batched value into it.
-        in_batched, out_batched = fixed_point(partial(batched_outputs, self.body, axis), batched, self.num_carry)
-        carry, xs, consts = split_list(args, self.num_carry, self.num_xs)
-        carry = [
-            broadcast(x, (size, *x.shape)) if is_batched and not was_batched else x
-            for x, is_batched, was_batched in zip(carry, in_batched, batched, strict=False)
-        ]
-        xs = _swap_batch_and_scan_axes(xs, in_batched[self.num_carry :])
-        step = partial(vmap_flat, self.body.replay, batched=in_batched, axis=axis, out_batched=out_batched)
-        carry, ys = split_list(self._scan_with(step, carry, xs, consts), self.num_carry)
-        return carry + _swap_batch_and_scan_axes(ys, out_batched[self.num_carry :]), out_batched
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Run one scan in which each group of arguments and results is followed by its nonzero tangents (`dots`)."""
@@ -270,11 +248,6 @@ def _products_to_save(body: Program) -> dict[Var, bool]:
 
 def _element_type(sequence: ArrayType) -> ArrayType:
     return ArrayType(sequence.shape[1:], sequence.dtype)
-
-
-def _swap_batch_and_scan_axes(sequences: list[Value], batched: Sequence[bool]) -> list[Value]:
-    """Swap the first two axes of each batched sequence: `vmap` and the scan both want their own axis first."""
-    return [moveaxis(x, 0, 1) if is_batched else x for x, is_batched in zip(sequences, batched, strict=False)]
 
 
 def scan(
