@@ -4,6 +4,7 @@ from wengert.compiler.fuse import fuse
 from wengert.compiler.kernels import Plan
 from wengert.compiler.legalize import legalize
 from wengert.compiler.lower import lower
+from wengert.compiler.merge_windows import merge_windows
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import Rewrite, simplify
 from wengert.compiler.small_linalg import inline_small_linalg
@@ -28,6 +29,7 @@ def plan_for(
     program = check_pass("expand_loop_vjps", expand_loop_vjps(program, linearize), program)
     program = check_pass("simplify", simplify(program), program)
     program = check_pass("narrow", narrow(program), program)
+    program = check_pass("merge_windows", merge_windows(program), program)
     program = check_pass("the backend's rewrites", simplify(program, rewrite), program)
     plan = check_plan("lower", lower(program))
     if has_float64:

@@ -56,10 +56,14 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
 
     # Integers as polynomials
 
-    def declare_range(self, x: Value, least: Integer | None, stop: Integer | None) -> None:
-        """Record that `least <= x < stop` for the integer scalar `x`, such as a loop counter. None is no limit."""
-        limits = np.iinfo(x.dtype)
-        low, high = self._limit(least, int(limits.min)), self._limit(stop, int(limits.max) + 1) - 1
+    def declare_range(self, x: Value, start: Integer | None, stop: Integer | None, step: int) -> None:
+        """Record that the integer scalar `x` is in `range(start, stop, step)`. None stands for an unknown limit."""
+        limits, sign = np.iinfo(x.dtype), 1 if step > 0 else -1
+        behind, ahead = (int(limits.min), int(limits.max))[::sign]
+        first, last = self._limit(start, behind), self._limit(stop, ahead + sign) - sign
+        if type(start) is int and type(last) is int:
+            last -= (last - first) % step
+        low, high = (first, last)[::sign]
         symbol = _IntegerSymbol("i", bounds(low)[0], bounds(high)[1])
         if symbol.low <= symbol.high:  # Otherwise the loop takes no step.
             self.sizes.ranges[symbol] = low, high

@@ -82,15 +82,15 @@ def copy_bit_bound(source: object, target: Cell) -> None:
         target._max_bits = _max_bit_length(source)
 
 
-def declare_counter_range(x: Tensor, least: object, stop: object) -> None:
-    """Tell the body that is being traced that `least <= x < stop`, which spares slices at `x` their clamping.
+def declare_counter_range(x: Tensor, start: object, stop: object, step: object = 1) -> None:
+    """Tell the body that is being traced that `x` is in `range(start, stop, step)`, so that slices need no clamping.
 
     Only a number counts as a limit, because the body might write to a tensor.
     """
     read = thread_state.frame.read
-    if isinstance(body := body_of(value := read(x)), BodyInterpreter):
-        limits = [read(n) if isinstance(n, TracedNumber) else n if isinstance(n, int) else None for n in (least, stop)]
-        body.declare_range(value, *limits)
+    if type(step) is int and isinstance(body := body_of(value := read(x)), BodyInterpreter):
+        ends = [read(n) if isinstance(n, TracedNumber) else n if isinstance(n, int) else None for n in (start, stop)]
+        body.declare_range(value, ends[0], ends[1], step)
 
 
 def _max_bit_length(x: object) -> int:

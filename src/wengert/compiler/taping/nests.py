@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from wengert.compiler.merge_windows import merge_windows
 from wengert.compiler.taping.backward import BackwardBlock
 from wengert.compiler.taping.blocks import Block
 from wengert.compiler.taping.forward import read_atom, run_forward
@@ -22,7 +23,7 @@ from wengert.ops.elementwise import positive
 
 def linearize_by_taping(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
     """Run the loop in the current trace. Return its results, and a pullback that must be called exactly once."""
-    program = _normalize(trace_to_program(partial(apply_op, loop), list(map(type_of, args))))
+    program = merge_windows(_normalize(trace_to_program(partial(apply_op, loop), list(map(type_of, args)))))
     plan = BlockPlan(Block(program, None, wanted))
     plan.plan_rules()
     values = run_forward(plan, args)

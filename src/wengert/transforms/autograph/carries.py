@@ -16,7 +16,7 @@ from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.tensors.cell import Cell, root_of
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import mark_loop_counter
+from wengert.tensors.number import declare_counter_range, mark_loop_counter
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import (
@@ -125,6 +125,7 @@ class StagedLoop:
             self.variables.assign(self.given)
             item = None
             if (steps := self.steps) is not None:
+                declare_counter_range(arguments[0], steps.start, steps.stop, steps.stride)
                 item = steps.item(cast("int", mark_loop_counter(arguments[0], steps.start, steps.stop)))
             goes_on = self.step(item)
             if list(map(id, walk(self.given))) != list(map(id, contents)):
