@@ -1,4 +1,7 @@
-"""The base class of the ops that call LAPACK or an FFT library on the host, even from compiled code."""
+"""The base class of the ops that call LAPACK or an FFT library on the host.
+
+Compiled code calls them too, except for the routines on small matrices that `compiler/small_linalg.py` inlines.
+"""
 
 from __future__ import annotations
 
