@@ -1,20 +1,21 @@
 """Rewrites `total + a @ b` as a matrix product that accumulates into the memory of `total`."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from wengert.core.ir.program import Atom, Equation, Program
 from wengert.ops.contraction import AddProduct, Matmul
 from wengert.ops.elementwise import add
 
 
-def accumulate_products(program: Program, num_carry: int = 0) -> Program:
+def accumulate_products(program: Program, owned_inputs: Iterable[Atom] = ()) -> Program:
     """Fuse each addition of a matrix product into that product, if neither term is used anywhere else.
 
-    The other term is overwritten, so it must be a product itself, or one of the first `num_carry` inputs, which are
-    the carry of a loop.
+    The other term is overwritten, so it must be a product itself, or one of the `owned_inputs`, such as the carry of
+    a loop.
     """
     use_counts = Counter([*program.outputs, *[var for equation in program.equations for var in equation.reads()]])
-    overwritable: set[Atom] = set(program.inputs[:num_carry])
+    overwritable = set(owned_inputs)
     product_positions: dict[Atom, int] = {}
     equations: dict[int, Equation] = {}
     for position, equation in enumerate(program.equations):

@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from wengert.core.dtypes import bool_
 from wengert.core.ir.analysis import last_uses
-from wengert.core.ir.program import Atom, Program, variables_in
+from wengert.core.ir.program import Atom, Program, Var, variables_in
 from wengert.core.sizes.numbers import estimate
+from wengert.core.values import ArrayType
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Bilinear
 from wengert.ops.convolution import FoldedMatmul, Windows
@@ -36,11 +38,13 @@ class Demand:
         stored: The variables that some user needs in memory.
         recomputed: The variables whose elements would be computed more than once if every user inlined them.
         last_use: The position of the last equation that reads each variable. Outputs are read after all equations.
+        operands: The variables that some equation reads.
     """
 
     stored: set[Atom]
     recomputed: set[Atom]
     last_use: dict[Atom, int]
+    operands: set[Atom]
 
 
 def analyze_demand(program: Program) -> Demand:
@@ -52,18 +56,17 @@ def analyze_demand(program: Program) -> Demand:
     use_sites: dict[Atom, dict[Hashable, int]] = defaultdict(dict)
     kernel_numbers: dict[Hashable, int] = {}
     for equation in reversed(program.equations):
-        op, result = equation.op, equation.results[0]
-        args = equation.reads()
-        is_view = isinstance(op, Reshape | Transpose | Slice | Broadcast)
+        op, args = equation.op, equation.reads()
+        result = equation.results[0] if equation.results else Var(ArrayType((), bool_))  # A push has no result.
+        is_slice = isinstance(op, Slice | DynamicSlice)
+        is_view = is_slice or isinstance(op, Reshape | Transpose | Broadcast)
         if isinstance(op, Reshape) and result in contiguous:
             contiguous.update(args)
-        if is_view and result in strided and not isinstance(op, Slice):
+        if is_view and result in strided and not is_slice:
             strided.update(args)
         if isinstance(op, Bilinear | AddProduct | Routine | Effect | Windows | FoldedMatmul):
             strided.update(args)
-        if isinstance(
-            op, Gather | DynamicSlice
-        ):  # Only the indexed array must be in memory. The indices can be inlined.
+        if isinstance(op, Gather):  # Only the indexed array must be in memory. The indices can be inlined.
             strided.update(variables_in(equation.args[:1]))
 
         result_sites = use_sites.pop(result, {})
@@ -79,17 +82,17 @@ def analyze_demand(program: Program) -> Demand:
                 kernel = op, position, arg.type, frozenset(result_sites)
                 site_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
                 use_sites[arg][site_number] = arg.type.size
-        elif is_view or isinstance(op, Elementwise | Gather | DynamicSlice | Windows):
+        elif is_view or isinstance(op, Elementwise | Gather | Windows):
             # The op is inlined, so its arguments are evaluated wherever its result is.
             if result in recomputed or result in contiguous or result in strided:
                 result_sites = {result: result.type.size}  # The result is expected to get a kernel of its own.
             for arg in args:
                 for site, count in result_sites.items():
                     # A view indexes its argument in a new way, which makes a different site.
-                    arg_site = (site, op, result.type.shape) if is_view else site
+                    arg_site = (site, op, result.type.shape, equation.args[1:]) if is_view else site
                     use_sites[arg][arg_site] = count
         elif not isinstance(op, Iota):  # `Iota` never evaluates its argument.
             for arg in args:
                 use_sites[arg][result, arg] = arg.type.size  # The op has a kernel of its own.
     uses: list[Sequence[Atom]] = [equation.reads() for equation in program.equations]
-    return Demand(contiguous | strided, recomputed, last_uses([*uses, program.outputs]))
+    return Demand(contiguous | strided, recomputed, last_uses([*uses, program.outputs]), set().union(*uses))

@@ -29,8 +29,8 @@ from wengert.compiler.kernels import (
     buffers_of,
     index_range,
     is_observable,
-    reshape_mapping,
 )
+from wengert.compiler.reshaping import reshape_mapping
 from wengert.core.ir.scalar import Expr, rewrite
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import bounds, estimate, exact_quotient, is_symbolic, provably_at_most

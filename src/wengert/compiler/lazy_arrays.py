@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from wengert.compiler.kernels import (
@@ -18,7 +18,7 @@ from wengert.compiler.kernels import (
     map_accesses,
 )
 from wengert.core.dtypes import int64
-from wengert.core.ir.scalar import Expr, literal, select, walk
+from wengert.core.ir.scalar import Expr, literal, rewrite, select, walk
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, estimate
 from wengert.core.sizes.ranges import length_of
@@ -38,6 +38,20 @@ class LazyArray(NamedTuple):
     def access(self) -> Access | None:
         """The array's access if it is a plain strided view of a buffer, and otherwise None."""
         return access_of(self.expr) if self.expr.opcode == "load" and not self.expr.args else None
+
+    @property
+    def window(self) -> tuple[Access, LazyArray] | None:
+        """The access and the dynamic offset, if the array is a strided view whose start is computed at run time."""
+        if self.expr.opcode != "load" or not self.expr.args or (access := access_of(self.expr)) is None:
+            return None
+        offset = LazyArray(self.expr.args[0], self.shape)
+        return (access, offset) if math.prod(offset.without_repeats().shape) == 1 else None
+
+    def without_repeats(self) -> LazyArray:
+        """Return the array with size 1 on each axis along which its elements provably repeat."""
+        strides = [access.strides for access in accesses_in(walk([self.expr]))]
+        varies = [any(x[axis] for x in strides) for axis in range(len(self.shape))]
+        return LazyArray(self.expr, tuple(n if flag else 1 for n, flag in zip(self.shape, varies, strict=True)))
 
     def reindex(self, shape: Shape, translate: Callable[[Access], Access]) -> LazyArray:
         """Return a view of this `shape`. `translate` adapts each access in the expression to the new axes."""
@@ -93,14 +107,40 @@ def slice_access(access: Access, window: Window) -> Access:
     return Access(access.buffer, offset, tuple(strides))
 
 
-def shifted_access(array: Access, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> tuple[Access, Expr]:
-    """Return the access and the dynamic offset that address the window of `op`. The offset is the same in all loops."""
+def shifted_access(array: Access, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> tuple[Access, Expr | None]:
+    """Return the access and any dynamic offset that address the window of `op`. The offset is the same in all loops."""
     loops = window_shape(op.window)
-    first_term, *other_terms = [
-        offset.broadcast(loops).expr * size_expr(array.strides[axis], len(loops))
+    terms = [
+        offset.broadcast(loops).expr if stride == 1 else offset.broadcast(loops).expr * size_expr(stride, len(loops))
         for axis, offset in zip(op.axes, offsets, strict=True)
+        if (stride := array.strides[axis])
     ]
-    return slice_access(array, op.window), sum(other_terms, first_term)
+    return slice_access(array, op.window), sum(terms[1:], terms[0]) if terms else None
+
+
+def shifted_window(x: LazyArray, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> LazyArray:
+    """Return the window of `op` in `x`, by shifting each load. The elements outside the window are never computed."""
+
+    def shift(node: Expr) -> Expr:
+        if (access := access_of(node)) is None:
+            return node
+        access, offset = shifted_access(access, op, offsets)
+        if offset is not None and node.opcode == "load":
+            return load(access, sum(node.args, offset))
+        sliced = Expr(node.opcode, node.args, node.dtype, access)
+        return sliced if offset is None else sliced + offset
+
+    return LazyArray(rewrite([x.expr], shift)[0], window_shape(op.window))
+
+
+def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Return the expression with each node that is in `replacements` replaced, together with its operands."""
+    new_nodes = dict(replacements)
+    for node in walk([root], lambda node: () if node in replacements else node.args):
+        if node not in new_nodes:
+            args = tuple([new_nodes[arg] for arg in node.args])
+            new_nodes[node] = node if args == node.args else Expr(node.opcode, args, node.dtype, node.detail)
+    return new_nodes[root]
 
 
 def indexed_access(

@@ -9,18 +9,22 @@ the terms: access, loop nest and dynamic offset.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from wengert.compiler.accumulate_products import accumulate_products
 from wengert.compiler.demand import analyze_demand
+from wengert.compiler.emitter import Emitter
+from wengert.compiler.in_place import find_destinations, reads_no_other_element, updated_operands
 from wengert.compiler.kernels import (
     NO_BUFFER,
     Access,
+    BindSize,
     BoundsCheckStep,
     Buffer,
+    Conditional,
     HostCall,
     LoopNest,
     MatmulStep,
@@ -29,12 +33,12 @@ from wengert.compiler.kernels import (
     Step,
     Store,
     StridedView,
+    TapeStep,
     WhileLoop,
     accesses_in,
     collapse_axes,
     dense_access,
     load,
-    reshape_mapping,
 )
 from wengert.compiler.lazy_arrays import (
     LazyArray,
@@ -43,18 +47,20 @@ from wengert.compiler.lazy_arrays import (
     indexed_access,
     position_expr,
     shifted_access,
+    shifted_window,
     size_expr,
     slice_access,
 )
+from wengert.compiler.reshaping import reshape_mapping
 from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
-from wengert.core.ir.program import Atom, Equation, Literal, Program
+from wengert.core.ir.program import Atom, Equation, Program
 from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape
-from wengert.core.sizes.numbers import estimate
 from wengert.core.values import ArrayType
+from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.loop import Loop
 from wengert.ops.broadcasting import Broadcast, Reduction
 from wengert.ops.contraction import AddProduct, Matmul
@@ -69,98 +75,86 @@ from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
-from wengert.ops.size_values import SizeValue
+from wengert.ops.size_values import BoundedSize, SizeValue
 from wengert.ops.slicing import Assemble, Slice, Update
-from wengert.utils.source_info import SourceLocation
+from wengert.ops.tape import LoopTape, Pop, Push
 
 _MAX_EXPRESSION_DEPTH = 48  # A deeper expression is stored, as compile time grows faster than a kernel's length.
 _MAX_RECOMPUTE_COST = 10  # Up to this many instructions, computing an element again is cheaper than storing it.
 
 
 def lower(program: Program) -> Plan:
-    """Return the plan for a simplified program, in which the only control flow op is `Loop`."""
+    """Return the plan for a simplified program, in which the only control flow ops are `Loop` and `Branch`."""
     inputs = [Buffer(var.type.dtype, var.type.size) for var in program.inputs]
     views = [dense_view(buffer, var.type.shape) for buffer, var in zip(inputs, program.inputs, strict=True)]
     lowering = _Lowering(program, views)
-    outputs = lowering.run()
+    outputs = list(map(lowering.output_buffer, lowering.run()))
+    _note_locations(outputs, program)
     return Plan(inputs, outputs, lowering.steps)
 
 
-class _Lowering:
-    """The state of lowering one program, or one loop body.
+def _lower_body(
+    program: Program, inputs: Sequence[LazyArray], results: Sequence[Buffer], unwritten: Collection[Buffer] = ()
+) -> list[Step]:
+    """Return the steps of a loop's body or of a branch, which leave the program's outputs in `results`."""
+    lowering = _Lowering(program, inputs, results, unwritten)
+    lowering.write_results(lowering.run())
+    _note_locations(results, program)
+    return lowering.steps
 
-    The first inputs of a loop body are held in the `carry` buffers. The body may overwrite those, and must leave its
-    outputs in them.
+
+def _note_locations(outputs: Sequence[Buffer], program: Program) -> None:
+    for buffer, atom in zip(outputs, program.outputs, strict=True):
+        buffer.location = buffer.location or atom.location
+
+
+class _Lowering(Emitter):
+    """The state of lowering one program, which may be the body of a loop or a branch.
 
     Attributes:
-        steps: The steps that have been emitted so far.
-        values: The array of each variable that has been lowered.
-        temporaries: The buffers that this program may overwrite, or hand out as outputs.
-        readers: For each buffer, the variables whose expressions load from it.
-        position: The position of the equation that is being lowered.
-        location: The source location of that equation.
+        window_reads: The equation of each slice, by the expression of its result.
     """
 
-    def __init__(self, program: Program, inputs: Sequence[LazyArray], carry: Sequence[Buffer] = ()) -> None:
-        self.program = check_pass("accumulate_products", accumulate_products(program, len(carry)), program)
-        self.carry = carry
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[LazyArray],
+        results: Sequence[Buffer] = (),
+        unwritten: Collection[Buffer] = (),
+    ) -> None:
+        owned = [var for var, x in zip(program.inputs, inputs, strict=True) if x.access and x.access.buffer in results]
+        self.program = check_pass("accumulate_products", accumulate_products(program, owned), program)
         self.demand = analyze_demand(self.program)
-        self.steps: list[Step] = []
-        self.values: dict[Atom, LazyArray] = dict(zip(program.inputs, inputs, strict=True))
-        self.temporaries: set[Buffer] = set(carry)
-        self.readers: defaultdict[Buffer, list[Atom]] = defaultdict(list)
-        for buffer, var in zip(carry, program.inputs, strict=False):
-            self.readers[buffer].append(var)
-        self.position = 0
-        self.location: SourceLocation | None = None
+        self.window_reads: dict[Expr, Equation] = {}
+        super().__init__(self.demand.last_use, results, unwritten, find_destinations(self.program, results))
+        for var, array in zip(program.inputs, inputs, strict=True):
+            self.bind(var, array)
 
-    def run(self) -> list[Buffer]:
-        """Emit the steps for the whole program, and return the buffers that hold its outputs."""
-        for position, equation in enumerate(self.program.equations):
-            self.position = position
+    def run(self) -> list[LazyArray]:
+        """Emit the steps for all equations, and return the program's outputs."""
+        for equation in self.program.equations:
             self.location = equation.location
             arrays = self.lower_multi_op(equation) if isinstance(equation.op, MultiOp) else [self.lower_op(equation)]
+            self.position += 1
             for var, array in zip(equation.results, arrays, strict=True):
-                self.define(var, array)
+                self.bind(var, self.store_or_inline(var, array))
         self.location = None
-        results = [self.read(atom) for atom in self.program.outputs]
-        if self.carry:
-            self.write_carry(results)
-            outputs = list(self.carry)
-        else:
-            outputs = [self.output_buffer(x) for x in results]
-        for buffer, atom in zip(outputs, self.program.outputs, strict=True):
-            buffer.location = buffer.location or atom.location
-        return outputs
+        return [self.read(atom) for atom in self.program.outputs]
 
-    def define(self, var: Atom, array: LazyArray) -> None:
-        """Bind `var` to `array`, which is first stored unless it is better to inline it into its users."""
-        is_costly = var in self.demand.recomputed and cost_per_element(array) > _MAX_RECOMPUTE_COST
-        if is_costly or var in self.demand.stored or array.expr.depth > _MAX_EXPRESSION_DEPTH:
-            array = self.materialize(array)
-        self.values[var] = array
-        for buffer in {access.buffer for access in accesses_in(walk([array.expr]))}:
-            self.readers[buffer].append(var)
+    def store_or_inline(self, var: Atom, x: LazyArray) -> LazyArray:
+        """Return the array `x` of `var`, which is first stored unless it is better to inline it into its users."""
+        if x.access or (x.expr.depth <= _MAX_EXPRESSION_DEPTH and not self.is_worth_storing(var, x)):
+            return x
+        if x.shape and (buffer := self.store_at_destination(var, x)):
+            return dense_view(buffer, x.shape)
+        if self.results and var not in self.demand.operands:  # `write_results` can compute it in its destination.
+            return x
+        return self.materialize(x)
 
-    def read(self, atom: Atom) -> LazyArray:
-        """Return the array of a variable or a literal. A literal that is not a scalar gets a constant buffer."""
-        if isinstance(atom, Literal) and atom not in self.values:
-            shape, dtype = atom.type
-            if not shape:
-                return LazyArray(literal(atom.value, dtype), ())
-            data = np.require(atom.value, requirements=("C_CONTIGUOUS", "ALIGNED"))
-            self.values[atom] = dense_view(Buffer(dtype, atom.type.size, data), shape)
-        return self.values[atom]
-
-    def write_carry(self, results: Sequence[LazyArray]) -> None:
-        """Copy a loop body's results to the carry. All of them are computed before any of the carry is overwritten."""
-        changed = [
-            (buffer, x) for buffer, x in zip(self.carry, results, strict=True) if self.as_temporary(x) is not buffer
-        ]
-        self.temporaries -= set(self.carry)  # A result that is another part of the old carry has to be copied too.
-        sources = [self.as_temporary(x) or self.copy_to_buffer(x) for _, x in changed]
-        for (buffer, _), source in zip(changed, sources, strict=True):
-            self.write(dense_access(buffer, (buffer.size,)), dense_view(source, (source.size,)))
+    def is_worth_storing(self, var: Atom, x: LazyArray) -> bool:
+        if var in self.demand.stored and not (x.shape and x.window):
+            return True
+        return var in self.demand.recomputed and cost_per_element(x) > _MAX_RECOMPUTE_COST
 
     def lower_op(self, equation: Equation) -> LazyArray:
         """Return the result of an equation that has one result, after emitting any steps that it needs."""
@@ -178,8 +172,8 @@ class _Lowering:
                 return args[0].reindex(
                     shape, lambda access: access.with_strides(access.strides[axis] for axis in op.axes)
                 )
-            case Slice():
-                return args[0].reindex(shape, lambda access: slice_access(access, op.window))
+            case Slice() | DynamicSlice():
+                return self.read_window(equation, args)
             case Windows():
                 source = self.stored_access(args[0])
                 return LazyArray(load(source.with_strides(op.strides(source.strides, shape))), shape)
@@ -191,11 +185,11 @@ class _Lowering:
                 return self.reshape(self.reduce(args[0], op.axes, op.combine), shape)
             case Matmul():
                 a, b = map(self.stored_access, args)
-                out = self.allocate(result.type)
+                out = self.buffer_for(result)
                 self.steps.append(MatmulStep(shape, args[0].shape[-1], a, b, dense_access(out, shape)))
                 return dense_view(out, shape)
             case AddProduct():
-                out = self.writable_buffer(atoms)
+                out = self.writable_buffer(equation)
                 a, b = (self.stored_access(self.read(atom)) for atom in atoms[1:])
                 self.steps.append(
                     MatmulStep(shape, args[1].shape[-1], a, b, dense_access(out, shape), accumulates=True)
@@ -204,33 +198,21 @@ class _Lowering:
             case FoldedMatmul():
                 return self.multi_axis_product(op, args[0], args[1], result.type)
             case Assemble():
-                return self.assemble(op, args, result.type)
-            case Update():
-                target = self.writable_buffer(atoms)
-                self.write(slice_access(dense_access(target, shape), op.window), self.read(atoms[1]))
-                return dense_view(target, shape)
-            case DynamicSlice():
-                return LazyArray(load(*shifted_access(self.stored_access(args[0]), op, args[1:])), shape)
-            case DynamicUpdate():
-                target = self.writable_buffer(atoms)
-                part, *offsets = map(self.read, atoms[1:])
-                access, dynamic_offset = shifted_access(dense_access(target, shape), op, offsets)
-                self.write(access, part, dynamic_offset)
-                return dense_view(target, shape)
+                return self.assemble(op, args, result)
+            case Update() | DynamicUpdate() | Scatter():
+                return dense_view(self.update(equation), shape)
             case Gather():
-                access, dynamic_offset = indexed_access(self.stored_access(args[0]), args[0].shape, args[1:], shape)
-                return LazyArray(load(access, dynamic_offset), shape)
-            case Scatter():
-                target = self.writable_buffer(atoms)
-                updates, *indices = map(self.read, atoms[1:])
-                access, dynamic_offset = indexed_access(dense_access(target, shape), shape, indices, updates.shape)
-                self.write(access, updates, dynamic_offset, add=isinstance(op, ScatterAdd))
-                return dense_view(target, shape)
+                source, start = args[0].window or (self.stored_access(args[0]), None)
+                access, offset = indexed_access(source, args[0].shape, args[1:], shape)
+                if start is not None:
+                    offset += start.reindex(shape, lambda x: x.with_strides([0] * len(shape))).expr
+                return LazyArray(load(access, offset), shape)
             case BoundsCheck():
-                extremes = [self.reduce(args[0], range(len(shape)), combine) for combine in ("minimum", "maximum")]
-                least, greatest = (dense_access(self.copy_to_buffer(self.reshape(x, ())), ()) for x in extremes)
-                self.steps.append(BoundsCheckStep(least, greatest, op))
-                return args[0]
+                return self.check_bounds(op, args[0])
+            case BoundedSize():
+                value = self.pinned_scalar(args[0])
+                self.steps.append(BindSize(op.symbol, op.capacity, value))
+                return LazyArray(load(value), ())
             case Iota():
                 return LazyArray(position_expr(dense_access(NO_BUFFER, shape).strides), shape)
             case SizeValue():
@@ -246,96 +228,151 @@ class _Lowering:
         raise AssertionError(f"no lowering for {op.name}")
 
     def lower_multi_op(self, equation: Equation) -> list[LazyArray]:
-        """Emit the step for a loop, or for an op that Python has to evaluate, and return the results."""
+        """Emit the steps for an op with any number of results, and return the results."""
         op, atoms, results = equation
-        args = [self.read(atom) for atom in atoms]
-        if isinstance(op, Loop):
-            carry = [self.copy_to_buffer(x, will_be_modified=True) for x in args[: op.num_carry]]
-            views = [dense_view(buffer, var.type.shape) for buffer, var in zip(carry, results, strict=True)]
-            body = _Lowering(op.body, [*views, *map(self.materialize, args[op.num_carry :])], carry)
-            body.run()
-            self.steps.append(WhileLoop(carry, body.steps, op.trip_count))
-            return views
-        assert isinstance(op, Routine | Effect)
-        inputs = [StridedView(self.stored_access(x), atom.type) for x, atom in zip(args, atoms, strict=True)]
-        outputs = [StridedView(dense_access(self.allocate(var.type), var.type.shape), var.type) for var in results]
-        self.steps.append(HostCall(op, inputs, outputs))
-        return [LazyArray(load(access), type.shape) for access, type in outputs]
+        match op:
+            case Loop():
+                buffers = self.loop(op, atoms, results)
+            case Branch():
+                buffers = self.branch(op, atoms[0], atoms[1:], results)
+            case Push():
+                buffers = []
+                self.push(op.tape, list(map(self.read, atoms)))
+            case Pop():
+                buffers = [Buffer(type.dtype, type.size, None, self.location) for type in op.types]
+                self.steps.append(TapeStep(op.tape, buffers, is_push=False))
+            case _:
+                assert isinstance(op, Routine | Effect)
+                buffers = [self.allocate(var.type) for var in results]
+                inputs = [StridedView(self.stored_access(self.read(atom)), atom.type) for atom in atoms]
+                outputs = [
+                    StridedView(dense_access(buffer, var.type.shape), var.type)
+                    for buffer, var in zip(buffers, results, strict=True)
+                ]
+                self.steps.append(HostCall(op, inputs, outputs))
+        return [dense_view(buffer, var.type.shape) for buffer, var in zip(buffers, results, strict=True)]
 
-    # Buffers
+    # Loops, branches and tapes
 
-    def allocate(self, type: ArrayType) -> Buffer:
-        buffer = Buffer(type.dtype, type.size, None, self.location)
-        self.temporaries.add(buffer)
-        return buffer
-
-    def copy_to_buffer(self, x: LazyArray, will_be_modified: bool = False) -> Buffer:
-        """Emit a nest that stores `x` in a new buffer, in row-major order, and return that buffer.
-
-        `will_be_modified` says that a later step writes to the buffer too, which keeps this nest from being fused.
-        """
-        buffer = self.allocate(ArrayType(x.shape, x.expr.dtype))
-        if buffer.size:
-            store = Store(dense_access(buffer, x.shape), x.expr)
-            self.steps.append(LoopNest(x.shape, [store], is_sole_writer=not will_be_modified))
-        return buffer
-
-    def materialize(self, x: LazyArray) -> LazyArray:
-        """Return `x` as a view of a buffer, storing it first if it is not one yet."""
-        return x if x.access else dense_view(self.copy_to_buffer(x), x.shape)
-
-    def stored_access(self, x: LazyArray) -> Access:
-        """Materialize `x`, and return its access."""
-        access = self.materialize(x).access
-        assert access is not None
-        return access
-
-    def as_temporary(self, x: LazyArray) -> Buffer | None:
-        """Return the temporary buffer whose elements are exactly those of `x` in row-major order, if there is one."""
-        access = x.access
-        if access and access.buffer in self.temporaries and access.buffer.size == math.prod(x.shape):
-            return access.buffer if access == dense_access(access.buffer, x.shape) else None
-        return None
-
-    def output_buffer(self, x: LazyArray) -> Buffer:
-        """Return a buffer that holds `x` in row-major order, and that is not shared with another output."""
-        buffer = self.as_temporary(x) or self.copy_to_buffer(x)
-        self.temporaries.remove(buffer)
-        return buffer
-
-    def writable_buffer(self, args: Sequence[Atom]) -> Buffer:
-        """Return a buffer that holds the first of an equation's `args`, and that the equation may overwrite.
-
-        If this is the argument's last use, its own buffer is reused, so that a chain of updates copies nothing. Any
-        live variable that still loads from that buffer is stored first, unless that is more work than one copy. Since
-        this changes `values`, the caller must `read` the other arguments afterward.
-        """
-        target, *other_args = args
-        last_use = self.demand.last_use
-        x = self.read(target)
-        is_last_use = last_use.get(target) == self.position and target not in other_args
-        if is_last_use and (buffer := self.as_temporary(x)):
-            live_readers = [
-                var for var in self.readers[buffer] if var is not target and last_use.get(var, 0) >= self.position
+    def loop(self, op: Loop, args: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
+        """Emit a loop, and return its carry. The loop takes over the buffers of the operands that die here."""
+        carry: dict[int, Buffer] = {}
+        remaining = Counter(args)
+        # The operands that have to be copied go first, because they may load from the buffers of the others.
+        for n in sorted(range(op.num_carry), key=lambda n: self.as_temporary(self.read(args[n])) is not None):
+            remaining[args[n]] -= 1
+            copied = [
+                args[m] for m in carry if not remaining[args[m]] and self.as_temporary(self.read(args[m])) is None
             ]
-            if estimate(sum(var.type.size for var in live_readers)) < estimate(buffer.size):
-                for var in live_readers:
-                    copy = self.copy_to_buffer(self.values[var])
-                    self.values[var] = dense_view(copy, var.type.shape)
-                    self.readers[copy].append(var)
-                del self.readers[buffer]
-                return buffer
-        return self.copy_to_buffer(x, will_be_modified=True)
+            if remaining[args[n]]:
+                carry[n] = self.copy_for(results[n], args[n])
+            else:
+                carry[n] = self.take_over(args[n], copied) or self.copy_for(results[n], args[n], [args[n]])
+        buffers = [carry[n] for n in range(op.num_carry)]
+        views = [dense_view(buffer, var.type.shape) for buffer, var in zip(buffers, results, strict=True)]
+        consts = [self.shared_with_body(self.read(atom)) for atom in args[op.num_carry :]]
+        self.steps.append(WhileLoop(buffers, _lower_body(op.body, views + consts, buffers), op.trip_count))
+        return buffers
 
-    def write(self, target: Access, x: LazyArray, dynamic_offset: Expr | None = None, add: bool = False) -> None:
-        """Emit a nest that writes `x` into an existing buffer, or with `add`, adds `x` to the elements there."""
-        if math.prod(x.shape):
-            value = load(target, dynamic_offset) + x.expr if add else x.expr
-            self.steps.append(
-                LoopNest(x.shape, [Store(target, value, dynamic_offset=dynamic_offset)], is_sole_writer=False)
-            )
+    def branch(self, op: Branch, index: Atom, operands: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
+        """Emit a conditional, and return its results. Each stays in the buffer of its operand if that dies here."""
+        selector = self.pinned_scalar(LazyArray(self.read(index).expr.cast(int64), ()))
+        reused = updated_operands(op)
+        holders = {buffer: n for n, x in enumerate(operands) if (buffer := self.as_temporary(self.read(x)))}
+        for position, var in enumerate(results):
+            if (n := holders.get(self.destinations.get(var, NO_BUFFER))) is not None and n not in reused.values():
+                reused.setdefault(position, n)
+        taken = {
+            position: self.take_over(operands[n], [index])
+            for position, n in reused.items()
+            if operands.count(operands[n]) == 1
+        }
+        buffers = [taken.get(position) or self.buffer_for(var) for position, var in enumerate(results)]
+        inputs = [self.shared_with_body(self.read(atom)) for atom in operands]
+        unwritten = set(buffers).difference(taken.values(), self.results)
+        branches = [_lower_body(program, inputs, buffers, unwritten) for program in op.programs]
+        self.steps += branches[0] if len(branches) == 1 else [Conditional(selector, branches, buffers)]
+        return buffers
 
-    # Ops
+    def shared_with_body(self, x: LazyArray) -> LazyArray:
+        """Return `x` as a view or a constant, so that a body that reads it computes nothing again."""
+        if x.access or x.expr.opcode == "constant":
+            return x
+        if x.shape and (window := x.window):
+            access, offset = window
+            return LazyArray(load(access, self.store_distinct(offset).expr), x.shape)
+        return self.store_distinct(x)
+
+    def push(self, tape: LoopTape, arrays: Sequence[LazyArray]) -> None:
+        """Push a record, and fill it with one nest for each shape among `arrays`."""
+        record = {Buffer(x.expr.dtype, math.prod(x.shape), None, self.location): x for x in arrays}
+        self.steps.append(TapeStep(tape, list(record), is_push=True))
+        for shape in dict.fromkeys(x.shape for x in arrays):
+            self.fill({buffer: x for buffer, x in record.items() if x.shape == shape})
+
+    # Windows and checks
+
+    def read_window(self, equation: Equation, args: Sequence[LazyArray]) -> LazyArray:
+        op, _, (result,) = equation
+        if isinstance(op, Slice):
+            part = args[0].reindex(result.type.shape, lambda access: slice_access(access, op.window))
+        else:
+            assert isinstance(op, DynamicSlice)
+            part = shifted_window(args[0], op, args[1:])
+        self.window_reads[part.expr] = equation
+        return part
+
+    def writable_buffer(self, equation: Equation, consumed: Collection[Atom] = ()) -> Buffer:
+        """Return a buffer that holds the equation's first operand, and that the equation may overwrite.
+
+        At the operand's last use its own buffer is reused, so that a chain of updates copies nothing. The caller must
+        `read` the other operands afterward. Only those that are `consumed` may still load from the buffer.
+        """
+        _, (target, *other_args), (result,) = equation
+        if target in other_args:
+            return self.copy_for(result, target)
+        return self.take_over(target, consumed) or self.copy_for(result, target, [target])
+
+    def update(self, equation: Equation) -> Buffer:
+        """Overwrite a window or scattered elements of an array, and return the buffer that holds the result."""
+        op, (_, part_atom, *index_atoms), (result,) = equation
+        target = self.writable_buffer(equation, () if part_atom in index_atoms else [part_atom])
+        part, indices = self.read(part_atom), list(map(self.read, index_atoms))
+        if math.prod(part.shape) != 1:  # A single iteration does all of its loads before its store.
+            part = self.detach(part, [x for x in self.loads_from(target, part) if self.is_disturbed(x, equation)])
+        array = dense_access(target, result.type.shape)
+        if isinstance(op, Update):
+            self.write(slice_access(array, op.window), part)
+        elif isinstance(op, DynamicUpdate):
+            access, offset = shifted_access(array, op, indices)
+            self.write(access, part, offset)
+        else:
+            access, offset = indexed_access(array, result.type.shape, indices, part.shape)
+            self.write(access, part, offset, add=isinstance(op, ScatterAdd))
+        return target
+
+    def is_disturbed(self, node: Expr, write: Equation) -> bool:
+        """Return whether a load from the buffer that `write` updates might see an element of the update."""
+        read = self.window_reads.get(node)
+        return read is None or isinstance(write.op, Scatter) or not reads_no_other_element(read, write)
+
+    def pinned_scalar(self, x: LazyArray) -> Access:
+        """Store a single element in a buffer of its own, which is never overwritten or handed out."""
+        buffer = self.copy_to_buffer(self.reshape(x, ()))
+        self.temporaries.remove(buffer)
+        return dense_access(buffer, ())
+
+    def check_bounds(self, op: BoundsCheck, x: LazyArray) -> LazyArray:
+        if not x.shape:
+            value = self.pinned_scalar(x)
+            self.steps.append(BoundsCheckStep(value, value, op))
+            return LazyArray(load(value), ())
+        extremes = [self.reduce(x, range(len(x.shape)), combine) for combine in ("minimum", "maximum")]
+        least, greatest = map(self.pinned_scalar, extremes)
+        self.steps.append(BoundsCheckStep(least, greatest, op))
+        return x
+
+    # Other ops
 
     def reshape(self, x: LazyArray, shape: Shape) -> LazyArray:
         """Reshape `x` by changing its strides, or by a copy if no strides can express the new shape."""
@@ -422,12 +459,11 @@ class _Lowering:
         self.steps.append(MatmulStep(type.shape, b.shape[1], a_access, b_access, out_access, (row_axes, depth_axes)))
         return dense_view(out, type.shape)
 
-    def assemble(self, op: Assemble, parts: Sequence[LazyArray], type: ArrayType) -> LazyArray:
-        """Write each part to its window of a new buffer. If the windows do not tile it, add the parts to zeros."""
-        if op.tiles:
-            out = self.allocate(type)
-        else:
-            out = self.copy_to_buffer(LazyArray(literal(0, type.dtype), op.shape), will_be_modified=True)
+    def assemble(self, op: Assemble, parts: Sequence[LazyArray], result: Atom) -> LazyArray:
+        """Write each part to its window of a buffer. If the windows do not tile it, add the parts to zeros."""
+        out = self.buffer_for(result)
+        if not op.tiles:
+            self.fill({out: LazyArray(literal(0, out.dtype), op.shape)})
         for window, part in zip(op.windows, parts, strict=True):
             self.write(slice_access(dense_access(out, op.shape), window), part, add=not op.tiles)
         return dense_view(out, op.shape)

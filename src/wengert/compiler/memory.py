@@ -7,6 +7,7 @@ symbolic, so are the offsets, and a buffer reuses only bytes that provably suffi
 from collections.abc import Mapping, Sequence
 from functools import cache
 
+from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
     BoundsCheckStep,
@@ -32,9 +33,9 @@ from wengert.core.sizes.polynomials import FactorValues
 ALIGNMENT = 64  # In bytes: a cache line, and the widest vector register.
 
 
-def _reserved_bytes(buffer: Buffer) -> int:
-    """Return the buffer's size rounded up to a multiple of `ALIGNMENT`."""
-    return ((buffer.nbytes or 1) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+def _reserved_bytes(buffer: Buffer, capacities: Capacities) -> int:
+    """Return the buffer's greatest size, rounded up to a multiple of `ALIGNMENT`."""
+    return ((capacities.of(buffer.nbytes) or 1) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 class _Arena:
@@ -108,14 +109,14 @@ def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
     """Return the offset of each temporary buffer in the workspace, and the size of the workspace, both in bytes."""
     external = {*plan.inputs, *plan.outputs, *tape_buffers(plan.steps)}
     uses = [[x for x in group if x not in external and x.data is None] for group in _buffer_uses(plan.steps)]
-    arena = _Arena()
+    arena, capacities = _Arena(), Capacities(plan.steps)
     offsets: dict[Buffer, int] = {}
     for used, dead in zip(uses, dead_after(uses), strict=True):
         for buffer in used:
             if buffer not in offsets:
-                offsets[buffer] = arena.allocate(_reserved_bytes(buffer))
+                offsets[buffer] = arena.allocate(_reserved_bytes(buffer, capacities))
         for buffer in dead:
-            arena.free(offsets[buffer], _reserved_bytes(buffer))
+            arena.free(offsets[buffer], _reserved_bytes(buffer, capacities))
     if not is_symbolic([arena.size]):  # A backend checks a symbolic workspace once it knows the sizes.
         check_workspace(plan, offsets, arena.size, FactorValues())
     return offsets, arena.size

@@ -66,11 +66,10 @@ def _narrow_ops(program: Program) -> list[_NarrowedOp]:
     used_boxes: dict[Atom, BoundingBox] = {atom: full_window(atom.type.shape) for atom in program.outputs}
     narrowed_ops = []
     for equation in reversed(program.equations):
-        result = equation.results[0]
-        box = used_boxes.get(result)
+        box = used_boxes.get(equation.results[0]) if equation.results else None
         narrowed = None
         if box is not None and all(map(length_of, box)):  # No range of the box is empty.
-            is_partly_used = box != full_window(result.type.shape)
+            is_partly_used = box != full_window(equation.results[0].type.shape)
             # A slice needs only part of its argument, even if all of its result is used.
             if is_partly_used or isinstance(equation.op, Slice):
                 narrowed = _restrict_to_box(equation, box)

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
     Access,
     BindSize,
@@ -287,12 +288,13 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes
     sizes = FactorValues() if sizes is None else sizes
     steps = list(walk_steps(plan.steps))
     external = {*plan.inputs, *plan.outputs, *tape_buffers(plan.steps)}
+    capacities = Capacities(plan.steps)
     occupied: list[tuple[int, int, int]] = []  # The first byte, the end and the last step of each buffer, by address.
     for buffer, (first_step, last_step) in _live_ranges(steps).items():
         if buffer in external or buffer.data is not None:
             continue
         problem = None
-        start, nbytes = evaluate_sizes((offsets.get(buffer, -1), buffer.nbytes), sizes)
+        start, nbytes = evaluate_sizes((offsets.get(buffer, -1), capacities.of(buffer.nbytes)), sizes)
         end = start + nbytes
         if start < 0 or end > evaluate_sizes(size, sizes):
             problem = "does not lie in the workspace"

@@ -1,0 +1,43 @@
+"""Upper bounds of the sizes that depend on bounded symbols, whose values are known only while a loop runs."""
+
+import math
+import operator
+from collections.abc import Iterable
+
+from wengert.compiler.kernels import BindSize, Step, walk_steps
+from wengert.core.sizes.numbers import Size, from_polynomial, to_polynomial
+from wengert.core.sizes.polynomials import Factor, Formula, Polynomial, Symbol, as_constant, of_factor, symbols_in
+
+
+class Capacities:
+    """The capacities of the symbols that `steps` bind."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._by_symbol = {step.symbol: step.capacity for step in walk_steps(steps) if isinstance(step, BindSize)}
+
+    def of(self, size: int) -> int:
+        """Return a size without bounded symbols that is at least `size`."""
+        return self._of_polynomial(size.polynomial) if type(size) is Size and self._by_symbol else size
+
+    def _is_bounded(self, polynomial: Polynomial) -> bool:
+        return not symbols_in(polynomial).isdisjoint(self._by_symbol)
+
+    def _of_polynomial(self, polynomial: Polynomial) -> int:
+        """No factor is negative, so a term that is subtracted is at most 0."""
+        return sum(
+            coefficient * math.prod(map(self._of_factor, monomial))
+            for monomial, coefficient in polynomial
+            if coefficient > 0 or not self._is_bounded(((monomial, coefficient),))
+        )
+
+    def _of_factor(self, factor: Factor) -> int:
+        if not self._is_bounded(of_factor(factor)):
+            return from_polynomial(of_factor(factor))
+        if isinstance(factor, Symbol):
+            return self._of_polynomial(to_polynomial(self._by_symbol[factor]))
+        assert isinstance(factor, Formula)
+        assert factor.function is operator.floordiv, "only floor divisions may take a bounded symbol"
+        dividend, divisor = factor.args
+        assert isinstance(dividend, tuple)
+        assert isinstance(divisor, tuple)
+        return self._of_polynomial(dividend) // (as_constant(divisor) or 1)
