@@ -140,7 +140,7 @@ class Emitter:
         return LazyArray(dense_view(self.copy_to_buffer(distinct), distinct.shape).expr, x.shape)
 
     def detach(self, x: LazyArray, loads: Sequence[Expr]) -> LazyArray:
-        """Return `x` without these `loads`. Either they are copied to new buffers or all of `x` is, whichever is less."""
+        """Return `x` without these `loads`. They are copied to new buffers, or all of `x` is if that is less."""
         if not loads:
             return x
         if _count_loaded(x, loads) >= estimate(math.prod(x.shape)):

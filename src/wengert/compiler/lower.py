@@ -261,9 +261,7 @@ class _Lowering(Emitter):
         # The operands that have to be copied go first, because they may load from the buffers of the others.
         for n in sorted(range(op.num_carry), key=lambda n: self.as_temporary(self.read(args[n])) is not None):
             remaining[args[n]] -= 1
-            copied = [
-                args[m] for m in carry if not remaining[args[m]] and self.as_temporary(self.read(args[m])) is None
-            ]
+            copied = [args[m] for m in carry if not remaining[args[m]]]
             if remaining[args[n]]:
                 carry[n] = self.copy_for(results[n], args[n])
             else:
@@ -283,7 +281,7 @@ class _Lowering(Emitter):
             if (n := holders.get(self.destinations.get(var, NO_BUFFER))) is not None and n not in reused.values():
                 reused.setdefault(position, n)
         taken = {
-            position: self.take_over(operands[n], [index])
+            position: self.take_over(operands[n], () if index in operands else [index])
             for position, n in reused.items()
             if operands.count(operands[n]) == 1
         }

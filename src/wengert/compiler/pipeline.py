@@ -1,5 +1,6 @@
 """The compiler's passes, in their order. With `WENGERT_VERIFY=1`, the result of each pass is verified."""
 
+from wengert.compiler.control_flow import simplify_control_flow
 from wengert.compiler.fuse import fuse
 from wengert.compiler.kernels import Plan
 from wengert.compiler.legalize import legalize
@@ -28,6 +29,7 @@ def plan_for(
     check_pass("the transforms that precede the compiler", program)
     program = check_pass("expand_loop_vjps", expand_loop_vjps(program, linearize), program)
     program = check_pass("simplify", simplify(program), program)
+    program = simplify_control_flow(program)
     program = check_pass("narrow", narrow(program), program)
     program = check_pass("merge_windows", merge_windows(program), program)
     program = check_pass("the backend's rewrites", simplify(program, rewrite), program)

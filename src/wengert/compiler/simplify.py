@@ -1,18 +1,23 @@
 """Simplifies a program: constant folding, and the removal of dead code, common subexpressions and identities.
 
-The pass also replaces composite ops, custom functions, scans and branches with the ops that can be lowered.
+The pass also replaces composite ops, custom functions and scans with the ops that can be lowered.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+import numpy as np
 
 from wengert.core.ir.program import Atom, Program, Var
 from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.control.control_flow_op import ControlFlowOp
+from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.loop import Loop
+from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.staging import StagingInterpreter, trace_to_program
 from wengert.ops.elementwise import positive, reassign, stop_gradient
+from wengert.ops.gathering import BoundsCheck
 from wengert.ops.slicing import Assemble, Slice, full_window
 
 # Computes an op's result in another way, or returns None to leave the op as it is.
@@ -44,11 +49,18 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, MultiOp):
-            if isinstance(op, Loop):
-                return Loop(simplify(op.body, rewrite), op.trip_count)(*args)
-            if isinstance(op, ControlFlowOp | Custom) and (op.has_effects or _has_tracer(args)):
+            if isinstance(op, Branch) and not op.is_remat and not _has_tracer(args[:1]):
+                return op.programs[int(np.asarray(args[0]))].replay(args[1:], apply)
+            if isinstance(op, Loop | Branch):  # These are never evaluated here, because they may be out of reach.
+                return interpreter.apply_multi(op.with_programs(partial(simplify, rewrite=rewrite)), args)
+            if isinstance(op, Scan) or (isinstance(op, Custom) and (op.has_effects or _has_tracer(args))):
                 return trace_to_program(op.decompose, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
+        if isinstance(op, BoundsCheck) and not _has_tracer(args):
+            try:
+                return [op(*args)]
+            except op.error:  # The check may lie in a body that never runs.
+                return [interpreter.apply(op, args)]
         if _is_identity(op, args):
             return args[-1:]
         replacement = None if rewrite is None else rewrite(op, args)

@@ -1,4 +1,4 @@
-"""Compiles a program to a list of shader dispatches, host calls and loops, and runs that list.
+"""Compiles a program to a list of shader dispatches, host calls, loops and branches, and runs that list.
 
 Each step of the program's plan (its list of kernels) becomes one or more *commands*. A dispatch is one launch of a
 shader. A host call runs a callback, a LAPACK routine or an FFT in Python. A `Buffer` is only the plan's name for an
@@ -18,6 +18,7 @@ from wengert.backends.webgpu.shader import Dispatch, Shader
 from wengert.compiler.kernels import (
     BoundsCheckStep,
     Buffer,
+    Conditional,
     HostCall,
     Kernel,
     MatmulStep,
@@ -51,12 +52,22 @@ class LoopCommand:
     body: list[Command]
 
 
-Command = Dispatch | HostCall | LoopCommand
+@dataclass(eq=False)
+class BranchCommand:
+    """A conditional. The host downloads `index`, and runs the commands of that branch."""
+
+    index: Buffer
+    branches: list[list[Command]]
+
+
+Command = Dispatch | HostCall | LoopCommand | BranchCommand
 
 
 def _buffers_used_by(command: Command) -> Iterable[Buffer]:
     if isinstance(command, LoopCommand):
         return [command.condition, *[buffer for inner in command.body for buffer in _buffers_used_by(inner)]]
+    if isinstance(command, BranchCommand):
+        return [command.index, *[x for branch in command.branches for inner in branch for x in _buffers_used_by(inner)]]
     return command.buffers if isinstance(command, Dispatch) else buffers_of(command)
 
 
@@ -66,6 +77,8 @@ def _walk_dispatches(commands: Iterable[Command]) -> Iterator[Dispatch]:
             yield command
         elif isinstance(command, LoopCommand):
             yield from _walk_dispatches(command.body)
+        elif isinstance(command, BranchCommand):
+            yield from _walk_dispatches(inner for branch in command.branches for inner in branch)
 
 
 def memory_of(x: Value) -> Memory:
@@ -105,6 +118,8 @@ class WebGPUExecutable(Executable):
             elif isinstance(step, WhileLoop):
                 # The first buffer of a loop's carry is its condition.
                 yield LoopCommand(step.carry[0], step.trip_count, list(self._compile_steps(step.body)))
+            elif isinstance(step, Conditional):
+                yield BranchCommand(step.index.buffer, [list(self._compile_steps(x)) for x in step.branches])
             else:
                 assert isinstance(step, HostCall)
                 yield step
@@ -163,13 +178,18 @@ class WebGPUExecutable(Executable):
             results = no_fp_warnings().run(command.op.evaluate, [self._download_view(x, live) for x in command.args])
             for (access, type), result in zip(command.results, results, strict=True):
                 live[access.buffer] = queue.upload(scalars.to_words(np.asarray(result, type.dtype)))
+        elif isinstance(command, BranchCommand):
+            (index,) = scalars.from_words(queue.download(live[command.index]), int64)
+            # The program continues after a failed check, so the index may be out of range.
+            for inner in command.branches[index] if 0 <= index < len(command.branches) else ():
+                self._run_command(inner, live)
         else:
             iteration, trip_count = 0, command.trip_count
             while queue.download(live[command.condition])[0] if trip_count is None else iteration < trip_count:
                 for inner in command.body:
                     self._run_command(inner, live)
                 iteration += 1
-                if iteration % max(_MAX_COMMANDS_PER_SUBMISSION // len(command.body), 1) == 0:
+                if iteration % max(_MAX_COMMANDS_PER_SUBMISSION // (len(command.body) or 1), 1) == 0:
                     queue.submit()
 
     def _download_view(self, view: StridedView, live: Allocations) -> np.ndarray:

@@ -71,12 +71,24 @@ def _split_to_fit_bindings(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]
                 yield from _split_to_fit_bindings(LoopNest(nest.shape, [store], reduced), limits)
             return
         node = _best_node_to_precompute(nest, limits)
+        if node is None and len(nest.stores) > 1:
+            yield from _store_through_temporaries(nest, limits)
+            return
         if node is None:
             break
         temporary = dense_access(Buffer(node.dtype, nest.size), nest.shape)
         yield LoopNest(nest.shape, [Store(temporary, node)])
         nest = _replace_node(nest, node, load(temporary))
     yield nest
+
+
+def _store_through_temporaries(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]:
+    """Split a nest that may load what it overwrites: all expressions are computed before the first store."""
+    temporaries = [dense_access(Buffer(root.dtype, nest.size), nest.shape) for root in nest.roots()]
+    for temporary, root in zip(temporaries, nest.roots(), strict=True):
+        yield from _split_to_fit_bindings(LoopNest(nest.shape, [Store(temporary, root)]), limits)
+    for store in nest.with_roots(map(load, temporaries)):
+        yield replace(nest, stores=[store])
 
 
 def _count_bindings(accesses: Iterable[Access], limits: Limits) -> int:

@@ -19,12 +19,9 @@ from wengert.interpreters.control.flat_transforms import (
     propagate_nonzero,
     unflatten_cotangents,
 )
-from wengert.interpreters.control.loop import run_loop
 from wengert.interpreters.control.masks import CotangentMasks, flatten_groups
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
-from wengert.ops.elementwise import equal
-from wengert.ops.linear import broadcast_scalar
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
 
@@ -41,19 +38,6 @@ class Branch(ControlFlowOp):
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         index, *operands = args
         return list(map(np.asarray, self.programs[int(index)].replay(operands)))
-
-    def decompose(self, args: Sequence[Value]) -> list[Value]:
-        """Compute the results with one `Loop` for each program. The selected loop runs once, and the others never."""
-        index, *operands = args
-        results: list[Value] = [broadcast_scalar(shape, 0, dtype) for shape, dtype in self.infer([])]
-        num_carry = 1 + len(results)  # Each loop carries its condition and the results.
-
-        def run_once(program: Program, values: list[Value]) -> list[Value]:
-            return [np.array(False), *program.replay(values[num_carry:])]
-
-        for position, program in enumerate(self.programs):
-            _, *results = run_loop(partial(run_once, program), [equal(index, position), *results, *operands])
-        return results
 
     @property
     def is_remat(self) -> bool:

@@ -78,10 +78,6 @@ class ControlFlowOp(MultiOp):
         listings = [str(program).replace("\n", "\n    ") for program in self.programs]
         return self.name + "".join("{" + listing + "}" for listing in listings)
 
-    def decompose(self, args: Sequence[Value]) -> list[Value]:
-        """Compute the results with `Loop`, which is the only control flow op that the compiler handles."""
-        raise NotImplementedError
-
 
 def evaluate_compiled(op: MultiOp, args: Sequence[np.ndarray]) -> Sequence[Value]:
     """Compile a program that consists of `op` alone, and run it on the CPU."""
