@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 
 from wengert.compiler.kernels import BindSize, Step, walk_steps
-from wengert.core.sizes.numbers import Size, from_polynomial, to_polynomial
+from wengert.core.sizes.numbers import Size, derive, from_polynomial, to_polynomial
 from wengert.core.sizes.polynomials import Factor, Formula, Polynomial, Symbol, as_constant, of_factor, symbols_in
 
 
@@ -36,8 +36,8 @@ class Capacities:
         if isinstance(factor, Symbol):
             return self._of_polynomial(to_polynomial(self._by_symbol[factor]))
         assert isinstance(factor, Formula)
-        assert factor.function is operator.floordiv, "only floor divisions may take a bounded symbol"
-        dividend, divisor = factor.args
-        assert isinstance(dividend, tuple)
-        assert isinstance(divisor, tuple)
-        return self._of_polynomial(dividend) // (as_constant(divisor) or 1)
+        operands = [arg for arg in factor.args if isinstance(arg, tuple)]
+        if factor.function is operator.floordiv:
+            return self._of_polynomial(operands[0]) // (as_constant(operands[1]) or 1)
+        assert factor.function in (min, max), "the size of a buffer cannot be any other function of a bounded size"
+        return derive(min if factor.function is min else max, *map(self._of_polynomial, operands))

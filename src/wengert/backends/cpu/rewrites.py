@@ -16,7 +16,7 @@ from wengert.compiler import products
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
-from wengert.core.sizes.numbers import derive, estimate, provably_at_most
+from wengert.core.sizes.numbers import derive, estimate, is_bounded, provably_at_most
 from wengert.core.sizes.ranges import between
 from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.interpreters.staging import StagingTracer
@@ -29,6 +29,7 @@ from wengert.ops.shaping import Transpose, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
+_MAX_UNPLANNED_PRODUCT = 1 << 19  # The same for bounded sizes, for which Python has to plan each call of that kernel.
 _UNROLLED_TERM_COUNTS = (2, 3, 4)  # A reduction over this many terms is unrolled.
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
 _MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough to share out among threads.
@@ -73,7 +74,10 @@ def _real_matmul(a: Value, b: Value) -> Value:
 def _is_thin(rows: int, depth: int, columns: int) -> bool:
     """Return whether a product is too narrow or too small to fill the tiles of the GEMM kernel."""
     is_narrow = any(provably_at_most(size, 1) for size in (rows, depth, columns))
-    return is_narrow or provably_at_most(rows * depth * columns, _MAX_TINY_PRODUCT)
+    work = rows * depth * columns
+    if is_bounded(work):
+        return is_narrow or estimate(work) <= _MAX_UNPLANNED_PRODUCT
+    return is_narrow or provably_at_most(work, _MAX_TINY_PRODUCT)
 
 
 def _matmul_without_gemm(a: Value, b: Value) -> Value | None:
@@ -112,7 +116,8 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     """
     terms_per_result = op.count(x.shape)
     is_short = provably_at_most(x.size, LONG_REDUCTION - 1) or estimate(terms_per_result) < 2 * _MIN_CHUNK_TERMS
-    if is_short or is_half(x.dtype):
+    # The number of chunks is chosen in Python, which would be too slow for a size that changes in each step of a loop.
+    if is_short or is_half(x.dtype) or is_bounded(x.size):
         return None
     innermost_axis = max(axis for axis, size in enumerate(x.shape) if size != 1)
     # If the innermost axis is kept, a task takes a whole block of columns, so 8 tasks need far more results.

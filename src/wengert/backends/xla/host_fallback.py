@@ -21,8 +21,10 @@ from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, 
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp, no_fp_warnings
 from wengert.core.values import Value, concretize
-from wengert.interpreters.control.control_flow_op import ControlFlowOp, subprograms, walk_ops
+from wengert.interpreters.control.branch import Branch
+from wengert.interpreters.control.control_flow_op import subprograms, walk_ops
 from wengert.interpreters.control.loop import Loop
+from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.placement import Accelerator
 from wengert.interpreters.staging import trace_to_program
 
@@ -77,7 +79,10 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFun
             return state[: op.num_carry]
 
         return run_loop_in_python
-    if isinstance(op, ControlFlowOp):
+    if isinstance(op, Branch):
+        branches = [device._compile(program, {}) for program in op.programs]
+        return lambda inputs: branches[int(concretize(inputs[0]))](inputs[1:])
+    if isinstance(op, Scan):
         return device._compile(trace_to_program(op.decompose, [atom.type for atom in equation.args]), {})
     assert isinstance(op, MultiOp)
     dtypes = [var.type.dtype for var in equation.results]

@@ -29,6 +29,7 @@ from wengert.interpreters.control.control_flow_op import ControlFlowOp, walk_ops
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.control.loop_vjp import expand_loop_vjps
+from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.mesh import MeshAxis
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops import exchange
@@ -212,7 +213,7 @@ class Renderer(Writer):
             results = self._render_loop(op, operands)
         elif isinstance(op, Branch):
             results = self._render_branch(op, operands[0], operands[1:], result_types)
-        elif isinstance(op, ControlFlowOp):
+        elif isinstance(op, Scan):
             results = op.decompose(operands)
         elif not all(type.size for type in result_types):
             results = _zeros(result_types)
