@@ -217,7 +217,7 @@ from wengert.tensors.scopes import (
 from wengert.tensors.tape import GradientTape as GradientTape
 from wengert.tensors.tensor import Tensor as Tensor
 from wengert.tensors.variable import Variable as Variable
-from wengert.transforms.autograph.api import autograph as autograph
+from wengert.transforms.autograph.calls import autograph as autograph
 from wengert.transforms.callback import callback as callback
 from wengert.transforms.collectives import (
     all_gather as all_gather,

@@ -27,6 +27,7 @@ from wengert.core.sizes.numbers import from_symbol, pin, provably_equal, resolve
 from wengert.core.sizes.scope import SizeScope
 from wengert.core.sizes.substitution import evaluate_sizes, map_sizes
 from wengert.core.values import ArrayType, Tracer, Value, concretize, type_of
+from wengert.interpreters.loop_detector import LoopDetector
 from wengert.interpreters.recording import detached
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops import elementwise as ew
@@ -105,6 +106,8 @@ class GuardingInterpreter(StagingInterpreter):
         branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
         foldable: The inputs that are captured NumPy arrays, and so may be treated as constants if NumPy reads them.
             Each has a function that guards the array's contents in that case.
+        loop_detector: If it is set, it warns about a long Python loop.
+        on_check: If it is set, it is called for each check that is added to the program.
         scope: The scope of the trace's symbols, or None if all sizes are static.
         known_sizes: The values of the first sizes that depend on data. Like `path`, they come from a compiled program.
         size_positions: The positions in the path of the guards on traced integers that are used as sizes.
@@ -128,6 +131,8 @@ class GuardingInterpreter(StagingInterpreter):
         self.outcomes: list[int] = []
         self.locations: list[SourceLocation] = []
         self.branches: list[str] = []
+        self.loop_detector: LoopDetector | None = None
+        self.on_check: Callable[[BoundsCheck], None] | None = None
         self.foldable: dict[Var, Callable[[], None]] = {}
         self._values: dict[Atom, Value] = {}  # The inputs, and the variables that have been computed so far.
         self._producers: dict[Var, Equation] = {}
@@ -145,8 +150,12 @@ class GuardingInterpreter(StagingInterpreter):
         if len(self.equations) >= MAX_OPS:
             raise RuntimeError(
                 f"{self.name}: the function has traced {MAX_OPS:,} ops, as a long Python loop does; use wg.scan, "
-                "wg.fori_loop or wg.while_loop, whose body is traced once, or compile one step"
+                "wg.fori_loop, wg.while_loop or wg.autograph, which trace the body once, or compile one step"
             )
+        if self.loop_detector is not None:
+            self.loop_detector.note_equation(len(self.equations))
+        if self.on_check is not None and isinstance(op, BoundsCheck):
+            self.on_check(op)
         return super().add_equation(op, args, types)
 
     def concretize(self, x: StagingTracer) -> np.ndarray:
@@ -294,6 +303,7 @@ class GuardingInterpreter(StagingInterpreter):
         """Drop the values of the current call, which a cached trace must not keep in memory."""
         self._values.clear()
         self.foldable.clear()
+        self.loop_detector = self.on_check = None
 
 
 def _are_equal_pure_ops(a: Op | MultiOp, b: Op | MultiOp) -> bool:

@@ -7,5 +7,7 @@ To *stage* a statement is to trace its blocks once and apply such an op. To *unr
   each block is a nested function, and each control statement a call into `runtime` with its `Site`.
 - `loops` and `branches` stage a statement, or run it in Python if that fails. `steps` describes what a `for` loop goes
   over, `variables` merges the values that different paths give a variable, and `python_state` undoes a failed attempt.
-- `calls` converts the functions that converted code calls, and `builtin_functions` has the traced forms of builtins.
+- `attempts` traces blocks, and `carries` finds the carry of a loop and applies its op.
+- `calls` has `autograph` itself, and converts the functions that converted code calls. `builtin_functions` and `folds`
+  have the traced forms of builtins.
 """

@@ -1,10 +1,9 @@
-"""An attempt to stage a statement, which leaves no trace if it fails, and the tracing of a block for such an attempt."""
+"""An attempt to stage a statement, which changes nothing if it fails, and the tracing of its blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from wengert.core.values import Value, unwrapped
 from wengert.interpreters.guards import GuardingInterpreter
@@ -96,7 +95,7 @@ class Attempt:
         """Return the result of `stage`, or None if Python has to run the statement."""
         plan, site = self._plan, self.site
         key = site, len(plan.staging)
-        reason = plan.python_only.get(site)
+        reason = plan.unrolling_reason or plan.python_only.get(site)
         if plan.open_tries:
             reason = "it is inside a `try` statement, which could not catch the errors of compiled code"
         if reason is None and plan.failures[key] < MAX_FAILURES:
@@ -110,6 +109,7 @@ class Attempt:
             else:
                 del plan.failures[key]
                 plan.reasons.pop(site, None)
+                plan.has_staged = True
                 return commit
         if reason is not None:
             plan.reasons[site] = reason
@@ -129,7 +129,7 @@ class Attempt:
                 except _AliasedWriteError:
                     self.recomputes_views = True
                 except AliasConflict as conflict:
-                    # A statement that has ended before this one began can be unrolled only by an enclosing attempt.
+                    # If a second try meets the same conflict, the statement lies before this one, in an enclosing try.
                     if conflict.statement in plan.python_only:
                         raise
                     plan.note_alias_conflict(conflict.statement)
@@ -138,11 +138,10 @@ class Attempt:
         finally:
             plan.staging.pop()
 
-    def roll_back(self) -> None:
-        """Restore the variables and Python's objects. Raise if the latter have changed."""
+    def roll_back(self) -> str | None:
+        """Restore the variables and Python's objects. Describe a change to the latter, if there was one."""
         self.variables.assign(self._saved)
-        if (change := self.python_state.restore()) is not None:
-            raise UnstageableError(change)
+        return self.python_state.restore()
 
     def check_aliased_writes(self, *blocks: TracedBlock) -> None:
         if not self.recomputes_views and has_aliased_write(*[block.body for block in blocks]):
@@ -172,14 +171,10 @@ class TracedBlock:
         self._run = run
         try:
             self.body = TracedBody(CALLER, None, self._trace, examples, recomputes_views=attempt.recomputes_views)
-        except Exception:
-            attempt.roll_back()
-            raise
-        except BaseException:
-            with suppress(UnstageableError):
-                attempt.roll_back()
-            raise
-        attempt.roll_back()
+        finally:
+            change = attempt.roll_back()
+        if change is not None:
+            raise UnstageableError(change)
         containers = [x for value in self.outputs.values() for x in walk(value) if type(x) in (list, dict)]
         self.new_containers = {id(x) for x in containers if not attempt.python_state.has_seen(x)}
         if len(set(map(id, containers))) < len(containers):
@@ -187,6 +182,7 @@ class TracedBlock:
 
     def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
         frame, old_values = thread_state.frame, [x._value for x in arguments]
+        cast("GuardingInterpreter", frame.level).on_check = current_plan().note_check
         self.arguments, self.outputs = arguments, self._run(arguments)
         self.written = {
             n for n, x in enumerate(arguments) if x._value is not old_values[n] or isinstance(x._tag, Outdated)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import combinations
+from types import FunctionType
 from typing import cast
 
 from wengert.core.dtypes import bool_, int64, is_inexact
 from wengert.core.ir.program import Program
 from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
-from wengert.ops.gathering import raise_if_any
+from wengert.ops.gathering import BoundsCheck
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import TracedNumber
-from wengert.tensors.operands import default_float, to_value
+from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import (
     CALLER,
@@ -53,7 +55,7 @@ def truth(x: object) -> Condition:
     """Return `bool(x)`, which is a traced Python bool if `x` is traced."""
     if isinstance(x, Tensor) and x.size == 1 and is_traced(x):
         value = to_value(x.reshape(()) if x.shape else x, CALLER, x._value.dtype)
-        return TracedNumber.from_value(pointwise.cast(value, bool_), thread_state.frame.tag, default_float())
+        return TracedNumber.of(pointwise.cast(value, bool_))
     return bool(x)
 
 
@@ -74,7 +76,7 @@ def read_condition(site: Site, condition: Condition) -> bool:
 
 
 def run_branch(variables: Variables, condition: Condition, then: Block, otherwise: Block, *reachable: Block) -> object:
-    """Run one of two blocks, and return its value. If the blocks are not the user's, `reachable` has those they call."""
+    """Run one of two blocks, and return its value. `reachable` has the user's code, if the blocks hide it."""
     if not isinstance(condition, bool):
         stage = partial(_stage, condition=condition, blocks=(then, otherwise))
         if (commit := Attempt(variables, reachable or (then, otherwise)).run(stage)) is not None:
@@ -152,12 +154,15 @@ def _replace_by_check(error: Exception, is_taken: Tensor, other_block: Block) ->
     """Stage a branch that raises `error` as a check. The other block can then run unconditionally."""
     if can_guard(is_taken):  # Python then raises the very exception, with its traceback.
         raise NotWorthStagingError
-    if [type(x) for x in error.args] not in ([], [str]) or type(error).__init__.__class__ is type(_replace_by_check):
+    has_own_constructor = isinstance(inspect.getattr_static(type(error), "__init__"), FunctionType)
+    if has_own_constructor or [type(x) for x in error.args] not in ([], [str]):
         raise UnstageableError(f"it raises a {type(error).__name__} that holds more than a message")
 
     def commit() -> object:
         message = "".join(error.args).replace("{", "{{").replace("}", "}}")
-        raise_if_any(thread_state.frame.read(is_taken), type(error), message)
+        check = BoundsCheck(0, 0, type(error), message)
+        current_plan().note_check(check)
+        check(pointwise.cast(thread_state.frame.read(is_taken), int64))
         return other_block()
 
     return commit
@@ -185,14 +190,15 @@ def link_aliases(
 def select(condition: Condition, a: object, b: object) -> object:
     """Return `a if condition else b`, for operands that have been computed already."""
     if not isinstance(condition, bool) and slot_for(a) is not None and slot_for(b) is not None:
-        statement = f"the choice at {user_line()}"
+        plan, statement = current_plan(), f"the choice at {user_line()}"
         try:
             slots = slots_in(merge(a, b, VALUE))
         except UnstageableError:
             return a if condition else b
         if not slots:
             return a
-        if statement not in current_plan().python_only:
+        if statement not in plan.python_only and not (plan.unrolling_reason and can_guard(condition)):
+            plan.has_staged = True
             (slot,) = slots
             result = slot.to_leaf(
                 pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
@@ -210,11 +216,11 @@ def run_if(site: Site, condition: Condition, then: Block, otherwise: Block) -> N
     if isinstance(condition, bool):
         (then if condition else otherwise)()
     else:
-        run_branch(Variables(site, then), condition, then, otherwise)
+        run_branch(Variables.of(site, then), condition, then, otherwise)
 
 
 def run_unless_exited(site: Site, rest: Block) -> None:
-    variables = Variables(site, rest)
+    variables = Variables.of(site, rest)
 
     def resume() -> None:
         variables.resume()
@@ -224,12 +230,12 @@ def run_unless_exited(site: Site, rest: Block) -> None:
 
 
 def choose(site: Site, condition: Condition, then: Block, otherwise: Block) -> object:
-    return run_branch(Variables(site, then), condition, then, otherwise)
+    return run_branch(Variables.of(site, then), condition, then, otherwise)
 
 
 def both(site: Site, left: object, right: Block) -> object:
-    return run_branch(Variables(site, right), truth(left), right, lambda: left, right)
+    return run_branch(Variables.of(site, right), truth(left), right, lambda: left, right)
 
 
 def either(site: Site, left: object, right: Block) -> object:
-    return run_branch(Variables(site, right), truth(left), lambda: left, right, right)
+    return run_branch(Variables.of(site, right), truth(left), lambda: left, right, right)

@@ -16,7 +16,7 @@ from wengert.core.values import Value
 from wengert.ops import elementwise as ew, pointwise
 from wengert.tensors.cell import Cell, root_of
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import declare_counter_range, mark_loop_counter
+from wengert.tensors.number import as_traced_number, check_counter_bound, declare_counter_range, mark_loop_counter
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import (
@@ -29,12 +29,12 @@ from wengert.transforms.autograph.attempts import (
 )
 from wengert.transforms.autograph.branches import Condition, link_aliases
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, VALUE
-from wengert.transforms.autograph.steps import Steps, as_number
+from wengert.transforms.autograph.steps import Steps
 from wengert.transforms.autograph.variables import (
-    UNBOUND,
     Slot,
     UnstageableError,
     Values,
+    cell_contents,
     fill,
     is_mutable,
     leaves_for,
@@ -132,7 +132,7 @@ class StagedLoop:
                 raise UnstageableError("it changes a list or dict that it also replaces")
             return {VALUE: goes_on} | self.variables.live_values()
 
-        return TracedBlock(self.attempt, run, [as_number(0), *[slot.example for slot in slots_in(self.inputs)]])
+        return TracedBlock(self.attempt, run, [as_traced_number(0), *[slot.example for slot in slots_in(self.inputs)]])
 
     def _trace_to_fixed_point(self) -> TracedBlock:
         """Trace the step until the values that come out fit the templates of those that go in.
@@ -141,7 +141,7 @@ class StagedLoop:
         keeps the number of traces from doubling with each level.
         """
         known_types, key = current_plan().carry_types, (self.site, self._types_in_reach())
-        self.inputs |= cast("Values", known_types.get(key, {}))
+        self.inputs |= known_types.get(key, {})
         kept: set[str] = set()
         while True:
             block = self._trace()
@@ -167,7 +167,7 @@ class StagedLoop:
     def _types_in_reach(self) -> Hashable:
         """Return a key for the types of the variables that the step mentions."""
         cells = [cell for block in self.attempt.blocks for cell in cast("FunctionType", block).__closure__ or ()]
-        return tuple(_type_key(_contents(cell)) for cell in cells)
+        return tuple(_type_key(cell_contents(cell)) for cell in [*cells, *self.variables.cells.values()])
 
     # Swaps
 
@@ -186,7 +186,8 @@ class StagedLoop:
     def _stage_in_groups(self, period: int) -> Callable[[], None]:
         """Stage a loop that takes `period` steps at a time. Python takes the steps that are left over."""
         steps = self.steps
-        assert steps is not None and self.trip_count is not None
+        assert steps is not None
+        assert self.trip_count is not None
         rest = steps.skip(self.trip_count - self.trip_count % period)
 
         def take_group(counter: object) -> object:
@@ -215,9 +216,11 @@ class StagedLoop:
         return not has_tensors and is_numbers and count is not None and count <= _MAX_PYTHON_STEPS
 
     def _apply(self, block: TracedBlock, carry: list[Value]) -> tuple[StateLayout, list[Value], list[Value]]:
-        """Return the layout of the state, the final values of the slots, and the final values of the written tensors."""
+        """Return the layout of the state, and the final values of the slots and of the written tensors."""
         steps = self.steps or Steps(0, 0, 0)
         start, stop, stride = (to_value(x, CALLER, int64) for x in (steps.start, steps.stop, steps.stride))
+        for bound in (steps.start, steps.stop):
+            check_counter_bound(bound)
         invariants = [value for value, x in ((stop, steps.stop), (stride, steps.stride)) if type(x) is not int]
         layout = StateLayout(block.body, invariants=invariants)
         input_count = 1 + len(slots_in(self.inputs))
@@ -251,13 +254,6 @@ class StagedLoop:
                 lambda x, state: step([start, *x[1:]], state), [condition, *carry], layout.initial_state
             )
         return layout, results[len(results) - len(carry) :], carried
-
-
-def _contents(cell: object) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
 
 
 class _Identity:

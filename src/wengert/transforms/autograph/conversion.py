@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from types import CellType, CodeType, FunctionType, ModuleType
+from functools import cache
+from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
-from wengert.transforms.autograph.sites import EXIT, RUNTIME, SITES, Site
+from wengert.transforms.autograph.sites import RUNTIME, SITES, Site
 from wengert.transforms.autograph.source import HIDDEN, UnconvertibleError, compile_definition, find_definition
 from wengert.transforms.autograph.statements import FunctionRewriter
+from wengert.utils.interrupts import import_uninterrupted
 
 
 class _Conversion(NamedTuple):
@@ -19,31 +21,37 @@ class _Conversion(NamedTuple):
 
 # By the id of the original code, the conversion or the reason why there is none. Equal code objects may come from
 # different files, so they cannot be the keys themselves.
-_conversions: dict[int, _Conversion | str] = {}
+_conversions: dict[int, _Conversion | UnconvertibleError] = {}
 
 
-def convert(f: FunctionType, runtime: ModuleType) -> FunctionType:
-    """Return a version of `f` whose control flow calls `runtime`. Raise `UnconvertibleError` if there is none."""
+def convert(f: FunctionType) -> FunctionType:
+    """Return a version of `f` whose control flow calls `runtime.py`. Raise `UnconvertibleError` if there is none."""
     original = f.__code__
     if id(original) not in _conversions:
         try:
             _conversions[id(original)] = _convert_code(f)
         except UnconvertibleError as error:
-            _conversions[id(original)] = str(error)
+            _conversions[id(original)] = type(error)(*error.args)  # The copy holds no traceback.
         weakref.finalize(original, _conversions.pop, id(original), None)
     conversion = _conversions[id(original)]
-    if isinstance(conversion, str):
-        raise UnconvertibleError(conversion)
+    if isinstance(conversion, UnconvertibleError):
+        raise type(conversion)(*conversion.args)
     cells = dict(zip(original.co_freevars, f.__closure__ or (), strict=True))
-    cells |= {RUNTIME: CellType(runtime), SITES: CellType(conversion.sites)}
-    closure = tuple(cells[name] for name in conversion.code.co_freevars)
-    converted = FunctionType(conversion.code, f.__globals__, f.__name__, f.__defaults__, closure)
-    converted.__kwdefaults__, converted.__qualname__ = f.__kwdefaults__, f.__qualname__
-    return converted
+    cells |= {RUNTIME: CellType(_runtime()), SITES: CellType(conversion.sites)}
+    return copy_function(f, conversion.code, tuple(cells[name] for name in conversion.code.co_freevars))
 
 
-def is_converted(f: FunctionType) -> bool:
-    return EXIT in f.__code__.co_varnames or EXIT in f.__code__.co_cellvars
+@cache
+def _runtime() -> object:
+    """Return the module `runtime`, which cannot be imported above because it converts the functions that it calls."""
+    return import_uninterrupted("wengert.transforms.autograph.runtime")
+
+
+def copy_function(f: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> FunctionType:
+    copy = FunctionType(code, f.__globals__, f.__name__, f.__defaults__, closure)
+    copy.__kwdefaults__, copy.__qualname__ = f.__kwdefaults__, f.__qualname__
+    vars(copy).update(vars(f))
+    return copy
 
 
 def _convert_code(f: FunctionType) -> _Conversion:

@@ -1,4 +1,4 @@
-"""Rewrites the expressions of a function: calls, subscripts, `and`, `or`, `not`, chains of comparisons and `a if c else b`.
+"""Rewrites the expressions of a function: calls, subscripts, comparisons, `and`, `or`, `not` and `a if c else b`.
 
 An operand that Python may skip becomes a lambda. A call `f(x)` becomes `runtime.callee(f)(x)`, so that the call itself
 still happens in the user's frame, where tracebacks and warnings look for it.
@@ -15,6 +15,9 @@ from wengert.transforms.autograph.sites import IS_BOUND, RUNTIME
 from wengert.transforms.autograph.source import HIDDEN
 
 Node = TypeVar("Node", bound=ast.AST)
+
+_FOLDS = ("sum", "any", "all")
+_TYPE_TESTS = ("type", "isinstance", "hasattr")
 
 
 def load(name: str) -> ast.Name:
@@ -35,6 +38,14 @@ def _lambda(body: ast.expr, parameters: Sequence[str] = ()) -> ast.Lambda:
 def _can_be_deferred(operands: Sequence[ast.expr]) -> bool:
     """In a lambda, `:=` would assign to a variable of the lambda."""
     return not assignments(operands)
+
+
+def _is_simple_generator(node: ast.GeneratorExp) -> bool:
+    return len(node.generators) == 1 and not node.generators[0].is_async and _can_be_deferred([node])
+
+
+def _may_be_size(node: ast.expr) -> bool:
+    return any(getattr(x, "id", None) == "len" or getattr(x, "attr", None) in ("shape", "size") for x in ast.walk(node))
 
 
 class ExpressionRewriter(ast.NodeTransformer):
@@ -69,15 +80,16 @@ class ExpressionRewriter(ast.NodeTransformer):
         """Rewrite an expression of which only the truth matters. Its operands may then have different types."""
         if isinstance(node, ast.BoolOp) and _can_be_deferred(node.values[1:]):
             return ast.copy_location(self._short_circuit(node, list(map(self.condition, node.values))), node)
-        return ast.copy_location(call_runtime("truth", self.rewrite(node)), node)
+        operand = call_runtime("comparable", self.rewrite(node)) if _may_be_size(node) else self.rewrite(node)
+        return ast.copy_location(call_runtime("truth", operand), node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
         """Rewrite what a `for` loop goes over. There, `range` and its like may have traced arguments."""
         if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.func.id == "super":
             return self.rewrite(node)
         callee = call_runtime("iterable_callee", self.rewrite(node.func))
-        # Only a builtin can take the description of a loop in place of an iterator, so the runtime has to check.
-        arguments = [self.iterable(x) for x in node.args]
+        takes_iterables = node.func.id in ("enumerate", "zip", "reversed")
+        arguments = list(map(self.iterable if takes_iterables else self.rewrite, node.args))
         return ast.copy_location(ast.Call(callee, arguments, list(map(self.rewrite, node.keywords))), node)
 
     def bound_check(self, name: str) -> ast.expr:
@@ -91,9 +103,31 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if ast.unparse(node) == "super()" and self._first_parameter:  # A nested function has no `self` of its own.
             return ast.Call(node.func, [load("__class__"), load(self._first_parameter)], [])
-        self.generic_visit(node)
+        name, first = getattr(node.func, "id", None), node.args[0] if node.args else None
+        if name in _FOLDS and isinstance(first, ast.GeneratorExp) and _is_simple_generator(first):
+            node.args = [self._generator(load(name), first), *map(self.rewrite, node.args[1:])]
+            node.func, node.keywords = self.rewrite(node.func), list(map(self.rewrite, node.keywords))
+        else:
+            self.generic_visit(node)
+        if name in _TYPE_TESTS and first is not None and not isinstance(first, ast.Starred):
+            node.args[0] = call_runtime("type_example", load(name), node.args[0])
         node.func = ast.copy_location(call_runtime("callee", node.func), node.func)
         return node
+
+    def _generator(self, consumer: ast.expr, node: ast.GeneratorExp) -> ast.expr:
+        """Split a generator expression into what it goes over, and functions for its element and its filter."""
+        (clause,), item = node.generators, HIDDEN + "item"
+        iterable, outer = self.iterable(clause.iter), self._maybe_unbound
+        self._maybe_unbound = outer.difference(assignments([clause.target]))
+        test = ast.copy_location(ast.BoolOp(ast.And(), clause.ifs), node) if clause.ifs else None
+        parts = [self.rewrite(node.elt), self.condition(test) if test else ast.Constant(True)]
+        self._maybe_unbound = outer
+        # `[part for target in [item]][0]` binds the target, which may be a tuple.
+        binding = ast.comprehension(clause.target, ast.List([load(item)], ast.Load()), [], 0)
+        bound = [ast.Subscript(ast.ListComp(part, [binding]), ast.Constant(0), ast.Load()) for part in parts]
+        return ast.copy_location(
+            call_runtime("generator", consumer, iterable, *[_lambda(x, [item]) for x in bound]), node
+        )
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         has_variable_index = any(isinstance(x, ast.Name) for x in ast.walk(node.slice))
@@ -104,7 +138,8 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         self.generic_visit(node)
-        node.value = ast.copy_location(call_runtime("as_python", node.value), node.value)
+        if node.conversion != -1:  # `!r` and `!s` would show a traced number as a tensor.
+            node.value = ast.copy_location(call_runtime("as_python", node.value), node.value)
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -131,7 +166,14 @@ class ExpressionRewriter(ast.NodeTransformer):
         return call_runtime("choose", self._new_site(node), self.condition(node.test), *branches)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
+        operands = [
+            call_runtime("comparable", self.rewrite(x)) if _may_be_size(x) else self.rewrite(x)
+            for x in [node.left, *node.comparators]
+        ]
+        node.left, *node.comparators = operands
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            found = call_runtime("contains", *operands)
+            return found if isinstance(node.ops[0], ast.In) else call_runtime("negate", found)
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
             other = node.comparators[0]
             if not isinstance(other, ast.Constant) or isinstance(other.value, bool):

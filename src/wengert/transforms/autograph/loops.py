@@ -22,125 +22,121 @@ from wengert.transforms.autograph.steps import Steps, as_steps
 from wengert.transforms.autograph.variables import Variables
 from wengert.utils.source_info import warn
 
-LONG_LOOP = 1000  # Unrolling this many steps gives a warning.
+LONG_LOOP = 1000  # Unrolling this many steps of one loop, over all its runs in a trace, gives a warning.
 _MAX_PREDICATED_STEPS = 64  # After a traced `break`, up to this many steps are unrolled, each in a branch of its own.
 
 
-def after_loop(code: int) -> int:
-    """Return the exit that is still under way after a loop."""
-    return cast("int", select(truth(code == RETURN), RETURN, RUNNING))
+class Loop:
+    """One run of a loop statement. The first of `blocks` is its step, and the others have the rest of its code."""
 
+    def __init__(self, variables: Variables, *blocks: Callable[..., object]) -> None:
+        self.variables, self.site, self.blocks = variables, variables.site, blocks
+        # Outside a trace, which is to say under `vmap`, a loop is staged only if its steps differ between examples.
+        self._is_tracing = thread_state.frame.mode.is_tracing
 
-class _Loop:
-    """One run of a loop statement. `blocks` are its step and, for a `while` loop, its test."""
+    def run_while(self, test: Callable[[], Condition]) -> None:
+        def step(_: object) -> Condition:
+            self._step()
+            return cast("Condition", self._if_running(test, otherwise=False))
 
-    def __init__(self, site: Site, *blocks: Callable[..., object]) -> None:
-        self.site, self.blocks = site, blocks
-        self.variables = Variables(site, blocks[0])
+        condition = test()
+        for number in count():
+            if condition is False:
+                return
+            # A loop that Python can decide gets a few attempts. A traced condition is always worth one.
+            is_due = condition is not True or (self._is_tracing and number < MAX_FAILURES)
+            if (is_due and self._try_to_stage(step, condition, None)) or not read_condition(self.site, condition):
+                return
+            self._count_python_step()
+            condition = step(None)
 
-    def step(self, *item: object) -> None:
-        variables = self.variables
-        variables.resume()
-        self.blocks[0](*item)
-        code = cast("int", variables[EXIT])
-        variables[EXIT] = select(truth(code == CONTINUE), RUNNING, code) if self.site.may_stop_early else RUNNING
+    def run_for(self, iterable: Iterable[object]) -> None:
+        if (steps := as_steps(iterable)) is None:
+            if self._is_tracing:
+                reason = f"it goes over an object of type {type(iterable).__name__}, not over a range or an array"
+                current_plan().reasons[self.site] = reason
+            self._unroll(iterable, length_hint(iterable) if type(iterable) in (list, tuple) else None)
+            return
 
-    def is_running(self) -> Condition:
-        return truth(self.variables.exit < BREAK)
+        def step(item: object) -> Condition:
+            self._step(item)
+            return self._is_running()
 
-    def if_running(self, block: Callable[[], object], otherwise: object) -> object:
-        """Return the value of `block`, unless the loop has been left."""
-        variables = Variables(self.site.as_branch, self.blocks[0])
-        return run_branch(variables, self.is_running(), block, lambda: otherwise, *self.blocks)
+        attempts = 0
+        while (is_running := self._is_running()) is not False and (steps_left := steps.static_count) != 0:
+            if attempts == MAX_FAILURES or steps_left == 1 or (self.site.is_tiny and steps_left):
+                self._unroll(steps, LONG_LOOP if steps_left is None else steps_left)
+                return
+            if self._is_tracing or is_running is not True or steps_left is None:
+                condition = cast("Condition", select(is_running, steps.has_next(), False))
+                if condition is False or self._try_to_stage(step, condition, steps):
+                    return
+                attempts += 1
+            if not read_condition(self.site, steps.has_next()):
+                return
+            self._unroll(map(steps.item, [steps.start]), 1)
+            steps = steps.skip(1)
 
-    def try_to_stage(self, stage: Callable[[Attempt], Callable[[], None]]) -> bool:
-        commit = Attempt(self.variables, self.blocks).run(stage)
+    def _try_to_stage(self, step: Callable[[object], Condition], condition: Condition, steps: Steps | None) -> bool:
+        commit = Attempt(self.variables, self.blocks).run(lambda x: StagedLoop(x, step, condition, steps).stage())
         if commit is not None:
             commit()
         return commit is not None
 
-    def note_python_step(self, number: int) -> None:
+    def _unroll(self, items: Iterable[object], size: int | None) -> None:
+        """Let Python take the steps. `size` is their number, or None if taking an item may have a side effect."""
+        iterator = iter(items)
+        while (is_running := self._is_running()) is not False:
+            if isinstance(is_running, Tensor) and (
+                size is None or (size > _MAX_PREDICATED_STEPS and can_guard(is_running))
+            ):
+                if not read_condition(self.site, is_running):
+                    return
+                self.variables.resume()
+            if (item := next(iterator, self)) is self:
+                return
+            self._count_python_step()
+            self._if_running(partial(self._step, item), otherwise=None)
+
+    def _step(self, *item: object) -> None:
+        variables = self.variables
+        variables.resume()
+        self.blocks[0](*item)
+        code = variables[EXIT]
+        if not self.site.may_stop_early:
+            variables[EXIT] = RUNNING
+        elif self.site.may_continue:
+            variables[EXIT] = select(truth(code == CONTINUE), RUNNING, code)
+
+    def _is_running(self) -> Condition:
+        return truth(self.variables.exit < BREAK)
+
+    def _if_running(self, block: Callable[[], object], otherwise: object) -> object:
+        """Return the value of `block`, unless the loop has been left."""
+        if (is_running := self._is_running()) is True:
+            return block()
+        variables = Variables(self.site.as_branch, self.variables.cells)
+        return run_branch(variables, is_running, block, lambda: otherwise, *self.blocks)
+
+    def _count_python_step(self) -> None:
         plan = current_plan()
-        if number == LONG_LOOP and self.site in plan.reasons and self.site not in plan.warned:
-            plan.warned.add(self.site)
-            warn(f"autograph: {self.site} is being unrolled, which is slow, because {plan.reasons[self.site]}")
+        if self.site in plan.reasons and not plan.staging:
+            plan.python_steps[self.site] += 1
+            if plan.python_steps[self.site] == LONG_LOOP:
+                warn(f"autograph: {self.site} is being unrolled, which is slow, because {plan.reasons[self.site]}")
 
 
-def _is_tracing() -> bool:
-    """Outside a trace, which is to say under `vmap`, only a loop whose steps differ between examples is staged."""
-    return thread_state.frame.mode.is_tracing
+# The functions that rewritten code calls
 
 
-def run_while(site: Site, test: Callable[[], Condition], block: Callable[[], object]) -> None:
-    loop = _Loop(site, block, test)
-
-    def step(_: object) -> object:
-        loop.step()
-        return loop.if_running(test, False)
-
-    condition = test()
-    for number in count():
-        if condition is False:
-            return
-        is_due = number < MAX_FAILURES if _is_tracing() else condition is not True
-        if is_due and loop.try_to_stage(partial(_stage, step=step, condition=condition, steps=None)):
-            return
-        if not read_condition(site, condition):
-            return
-        loop.note_python_step(number)
-        condition = cast("Condition", step(None))
+def run_while(site: Site, test: Callable[[], Condition], step: Callable[[], object]) -> None:
+    Loop(Variables.of(site, step), step, test).run_while(test)
 
 
-def _stage(
-    attempt: Attempt, step: Callable[[object], object], condition: Condition, steps: Steps | None
-) -> Callable[[], None]:
-    return StagedLoop(attempt, step, condition, steps).stage()
+def run_for(site: Site, iterable: Iterable[object], step: Callable[[object], object]) -> None:
+    Loop(Variables.of(site, step), step).run_for(iterable)
 
 
-def run_for(site: Site, iterable: Iterable[object], block: Callable[[object], object]) -> None:
-    loop = _Loop(site, block)
-    if (steps := as_steps(iterable)) is None:
-        if _is_tracing():
-            current_plan().reasons[site] = f"it goes over a {type(iterable).__name__}, not a range or an array"
-        return _unroll(loop, iterable, can_look_ahead=type(iterable) in (list, tuple))
-
-    def step(item: object) -> object:
-        loop.step(item)
-        return loop.is_running()
-
-    for number in count():
-        is_running, steps_left = loop.is_running(), steps.static_count
-        if is_running is False or steps_left == 0:
-            return None
-        if steps_left is None or (_is_tracing() or is_running is not True):
-            if number == MAX_FAILURES or steps_left == 1 or site.is_tiny:
-                break
-            condition = steps.has_next() if is_running is True else truth(is_running & steps.has_next())
-            if condition is False or loop.try_to_stage(partial(_stage, step=step, condition=condition, steps=steps)):
-                return None
-            if not read_condition(site, steps.has_next()):
-                return None
-        _unroll(loop, [steps.item(steps.start)], can_look_ahead=steps_left is not None)
-        steps = steps.skip(1)
-    if steps.static_count is None:
-        read_condition(site, steps.has_next())  # If Python cannot read the bounds, this raises a helpful error.
-    return _unroll(loop, steps, can_look_ahead=True)
-
-
-def _unroll(loop: _Loop, items: Iterable[object], can_look_ahead: bool) -> None:
-    """Let Python take the steps. `can_look_ahead` says that taking an item has no side effect."""
-    size = (items.static_count or LONG_LOOP) if isinstance(items, Steps) else length_hint(items)
-    iterator = iter(items)
-    for number in count():
-        is_running = loop.is_running()
-        if isinstance(is_running, Tensor):
-            is_short = can_look_ahead and size <= _MAX_PREDICATED_STEPS
-            if not is_short and (can_guard(is_running) or not can_look_ahead):
-                is_running = read_condition(loop.site, is_running)
-        if is_running is False or (item := next(iterator, loop)) is loop:
-            return
-        loop.note_python_step(number)
-        if is_running is True:
-            loop.step(item)
-        else:
-            loop.if_running(partial(loop.step, item), None)
+def after_loop(code: int) -> object:
+    """Return the exit that is still under way after a loop."""
+    return select(truth(code == RETURN), RETURN, RUNNING)

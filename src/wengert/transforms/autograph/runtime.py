@@ -1,16 +1,16 @@
-"""The functions that rewritten code calls, and the conversion of the functions that it calls in turn."""
+"""The functions that rewritten code calls."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import TypeVar
 
+from wengert.core.sizes.numbers import Size, Symbolic, resolve
 from wengert.ops.gathering import raise_if_any
+from wengert.tensors.frames import thread_state
+from wengert.tensors.number import TracedNumber, as_traced_number
 from wengert.tensors.operands import to_value
-from wengert.transforms.autograph import conversion
+from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import CALLER, current_plan, require_python
 from wengert.transforms.autograph.branches import (
     Condition,
@@ -22,17 +22,22 @@ from wengert.transforms.autograph.branches import (
     run_unless_exited,
     truth,
 )
-from wengert.transforms.autograph.builtin_functions import TRACED_FORMS
+from wengert.transforms.autograph.builtin_functions import as_python, contains
+from wengert.transforms.autograph.calls import callee
+from wengert.transforms.autograph.folds import generator
 from wengert.transforms.autograph.loops import after_loop, run_for, run_while
-from wengert.transforms.autograph.source import UnconvertibleError
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
-from wengert.utils.packages import is_library
+from wengert.transforms.autograph.variables import is_mutable
 
 __all__ = [
     "after_loop",
+    "as_python",
     "both",
+    "callee",
     "choose",
+    "contains",
     "either",
+    "generator",
     "negate",
     "require_python",
     "run_for",
@@ -42,30 +47,9 @@ __all__ = [
     "truth",
 ]
 
-T = TypeVar("T")
 
-
-def converted(f: FunctionType) -> FunctionType:
-    try:
-        return conversion.convert(f, sys.modules[__name__])
-    except UnconvertibleError as error:
-        current_plan().reasons[f"the function {f.__qualname__}"] = str(error)
-        return f
-
-
-def callee(f: object) -> object:
-    """Return the function to call in place of `f`."""
-    if isinstance(f, FunctionType):
-        return f if is_library(f.__globals__.get("__name__")) else converted(f)
-    if isinstance(f, MethodType):
-        return MethodType(callee(f.__func__), f.__self__)
-    if type(f) in (BuiltinFunctionType, type):
-        return TRACED_FORMS.get(f, f)
-    return f
-
-
-def iterable_callee(f: object) -> object:
-    """Like `callee`, for a call whose result a `for` loop goes over."""
+def iterable_callee(f: Callable[..., object]) -> Callable[..., object]:
+    """Like `callee`, for a call whose result a `for` loop goes over. Its arguments may be `Steps`."""
     if type(f) is type and f in ITERABLE_FUNCTIONS:
         return ITERABLE_FUNCTIONS[f]
     return lambda *args, **kwargs: callee(f)(*map(as_python_iterable, args), **kwargs)
@@ -80,14 +64,33 @@ class _IndexableArray:
 
 
 def indexable(x: object) -> object:
+    """Return `x` for a subscript. A NumPy array gets a wrapper that takes traced indices too."""
     return _IndexableArray(x) if is_numeric_array(x) else x
 
 
-def as_python(x):
-    return x
+def comparable(x: object) -> object:
+    """Return `x` for a comparison. The length of a slice that changes from step to step becomes a traced number."""
+    size = resolve(x)
+    return as_traced_number(size) if isinstance(size, Size) and size.scope is None else x
 
 
-def is_same(a, b):
+def type_example(f: object, x: object) -> object:
+    """Return the first argument for `f`. If `f` asks for the type, a real number replaces a traced or symbolic one."""
+    if not any(f is builtin for builtin in (type, isinstance, hasattr)):
+        return x
+    if isinstance(x, TracedNumber):
+        return x._value.dtype.type().item()
+    return x._python_type() if isinstance(x, Symbolic) else x
+
+
+def is_same(a: object, b: object) -> bool:
+    """Return `a is b`. A staged statement copies the tensors that it hands on, and makes a traced value of a bool."""
+    if isinstance(a, bool) or isinstance(b, bool):
+        return as_python(a) is as_python(b)
+    if a is not b and isinstance(a, Tensor) and isinstance(b, Tensor) and is_mutable(a) and is_mutable(b):
+        require_python("it compares tensors with `is`")
+        if (aliases := thread_state.frame.possible_aliases) is not None:
+            aliases.check_distinct([a], [b])
     return a is b
 
 
@@ -97,7 +100,8 @@ def check_bound(is_bound: Condition, name: str) -> None:
         raise_if_any(to_value(negate(is_bound), CALLER), UnboundLocalError, message)
 
 
-def note_raise(error: T) -> T:
+def note_raise(error: object) -> object:
+    """Mark the exception of a `raise` statement, which tells it from the errors that tracing causes."""
     error = error() if isinstance(error, type) and issubclass(error, BaseException) else error
     current_plan().raised = error
     return error
@@ -105,6 +109,7 @@ def note_raise(error: T) -> T:
 
 @contextmanager
 def catching_errors() -> Iterator[None]:
+    """Mark the body of a `try` statement that has handlers."""
     plan = current_plan()
     plan.open_tries += 1
     try:

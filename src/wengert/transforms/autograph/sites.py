@@ -18,6 +18,7 @@ SITES = HIDDEN + "sites"  # The variable that holds the function's sites.
 EXIT = HIDDEN + "exit"
 RESULT = HIDDEN + "result"  # The value of a `return` statement.
 VALUE = HIDDEN + "value"  # The name under which the value of a block, such as a conditional expression's, is merged.
+TOTAL = HIDDEN + "total"  # The running result of a builtin such as `sum`.
 IS_BOUND = HIDDEN + "has "  # The prefix of a flag that says whether a variable has been assigned.
 
 RUNNING, CONTINUE, BREAK, RETURN = range(4)
@@ -37,6 +38,7 @@ class Site:
         live_in_step: For a loop, the variables that are live at the start of a step.
         updated: The variables that it rebinds only as `x += 1` does, which leaves a tensor the same object.
         shared: The variables that may hold the same object as another variable, on which there is such an update.
+        may_continue: Whether it is a loop with a `continue` statement.
         is_tiny: Whether it is a loop over a literal `range` of a few steps, with a short body.
     """
 
@@ -49,6 +51,7 @@ class Site:
     live_in_step: frozenset[str] = frozenset()
     updated: frozenset[str] = frozenset()
     shared: frozenset[str] = frozenset()
+    may_continue: bool = False
     is_tiny: bool = False
 
     def __str__(self) -> str:
@@ -70,4 +73,4 @@ class Site:
 
 
 def describe_variable(name: str) -> str:
-    return "the result" if name in (RESULT, VALUE) else f"`{name.removeprefix(IS_BOUND)}`"
+    return "the result" if name in (RESULT, VALUE, TOTAL) else f"`{name.removeprefix(IS_BOUND)}`"

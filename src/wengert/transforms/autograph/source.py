@@ -6,9 +6,11 @@ import ast
 import copy
 import dis
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
+
+from wengert.transforms.jit.bindings import code_with_nested
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -19,6 +21,10 @@ _OPERATIONS = ("BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "UNARY_NEGATIVE")
 
 class UnconvertibleError(Exception):
     """A function has to run as it is. The message says why, as a clause such as "it is a generator"."""
+
+
+class MissingSourceError(UnconvertibleError):
+    """The text from which a function was compiled is not available."""
 
 
 def find_definition(f: FunctionType) -> tuple[ast.FunctionDef, str | None]:
@@ -35,8 +41,8 @@ def find_definition(f: FunctionType) -> tuple[ast.FunctionDef, str | None]:
                 if _is_same_code(compile_definition(definition, class_name, code.co_freevars, code), code):
                     return definition, class_name
     if text:
-        raise UnconvertibleError(f"its source in {code.co_filename} has changed since it was loaded")
-    raise UnconvertibleError("Python has not kept its source; define it in a file or a notebook")
+        raise MissingSourceError(f"its source in {code.co_filename} has changed since it was loaded")
+    raise MissingSourceError("Python has not kept its source; define it in a file or a notebook")
 
 
 @lru_cache(maxsize=16)
@@ -96,30 +102,22 @@ def compile_definition(
     module = ast.fix_missing_locations(ast.Module([function_node("enclosing", [inner], free_variables)], []))
     flags = original.co_flags & _POSTPONED_ANNOTATIONS
     compiled = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
-    return next(code for code in nested_codes(compiled) if code.co_name == definition.name)
+    return next(code for code in code_with_nested(compiled, ()) if code.co_name == definition.name)
 
 
 _POSTPONED_ANNOTATIONS = compile("from __future__ import annotations", "", "exec").co_flags
 
 
-def nested_codes(code: CodeType) -> Iterator[CodeType]:
-    """Yield `code`, and the code of the functions and classes that are defined in it at any depth."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_codes(constant)
-
-
 def _is_same_code(a: CodeType, b: CodeType) -> bool:
     """Compare two compilations of a function. The instructions for calls depend on the imports around the function."""
-    has_rewritten_asserts = any("@pytest_ar" in code.co_names for code in nested_codes(b))
+    has_rewritten_asserts = any("@pytest_ar" in code.co_names for code in code_with_nested(b, ()))
     return has_rewritten_asserts or _operands(a) == _operands(b)
 
 
 def _operands(function: CodeType) -> list[object]:
     """Return the parameters, names, numbers and operators of a function, in order."""
     operands: list[object] = list(function.co_varnames)
-    for code in nested_codes(function):
+    for code in code_with_nested(function, ()):
         for x in dis.get_instructions(code):
             is_access = x.opname.startswith(("LOAD_", "STORE_", "RETURN_CONST")) and x.arg is not None
             # A class's body stores its qualified name, which depends on where the function is compiled.

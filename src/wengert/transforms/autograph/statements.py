@@ -58,9 +58,9 @@ def _check_convertible(body: Sequence[ast.stmt]) -> None:
 
 
 def _simplify(statements: list[ast.stmt]) -> None:
-    """Drop unreachable statements, turn `assert` into `if`, and `if c: continue; rest` into `if c: continue else: rest`.
+    """Drop unreachable statements, and turn `assert` into `if`.
 
-    The last form needs no second branch on whether the first has exited.
+    Also turn `if c: continue; rest` into `if c: continue; else: rest`, which needs no second branch to skip `rest`.
     """
     for position, node in enumerate(statements):
         if isinstance(node, ast.Assert):
@@ -263,6 +263,7 @@ class FunctionRewriter:
             after,
             live_in_step=self._live(live.in_step[node]),
             updated=frozenset(self._mangled(set(liveness.assignments(updates)).difference(rebound))),
+            may_continue=CONTINUE in codes,
             is_tiny=_is_tiny(node),
         )
         rewritten: list[ast.stmt]

@@ -1,4 +1,4 @@
-"""Describes what a `for` loop goes over by a counter, if it is a range, an array, or `enumerate`, `zip` or `reversed` of those."""
+"""A counter for what a `for` loop goes over: a range, an array, or `enumerate`, `zip` or `reversed` of those."""
 
 from __future__ import annotations
 
@@ -11,15 +11,14 @@ from typing import cast
 import numpy as np
 
 from wengert.core import dtypes
-from wengert.core.dtypes import int64
 from wengert.core.sizes.numbers import Size, provably_at_most, resolve
 from wengert.ops.gathering import raise_if_any
 from wengert.tensors.frames import thread_state
-from wengert.tensors.number import TracedNumber, copy_bit_bound
+from wengert.tensors.number import TracedNumber, as_traced_number
 from wengert.tensors.numpy_tensor import NumPyTensor
-from wengert.tensors.operands import default_float, to_value
+from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.attempts import CALLER, is_traced
+from wengert.transforms.autograph.attempts import CALLER, current_plan, is_traced
 from wengert.transforms.autograph.branches import Condition, select, truth
 
 
@@ -35,24 +34,26 @@ def take(x: object, index: object) -> object:
     parts = index if isinstance(index, tuple) else (index,)
     bounds = [y for part in parts for y in ((part.start, part.stop) if isinstance(part, slice) else (part,))]
     if is_numeric_array(x) and any(map(is_traced, bounds)):
-        x = _ArrayCopy._new(to_value(x, CALLER), thread_state.frame.tag)
+        x = _ArrayCopy._new(_constant_for(cast("np.ndarray", x)), thread_state.frame.tag)
     return cast("Tensor", x)[index]
+
+
+def _constant_for(array: np.ndarray) -> np.ndarray:
+    """Return a copy of `array`. All uses of the same contents share one, which is one constant of the program."""
+    copies = current_plan().array_copies
+    old = copies.get(id(array))
+    if old is None or (old.shape, old.dtype, old.tobytes()) != (array.shape, array.dtype, array.tobytes()):
+        copies[id(array)] = array.copy()
+    return copies[id(array)]
 
 
 def is_numeric_array(x: object) -> bool:
     return type(x) is np.ndarray and x.dtype in dtypes.ALL
 
 
-def as_number(x: int) -> Tensor:
-    """Return an int, a symbolic size or an integer tensor as a traced Python int."""
-    number = TracedNumber.from_value(to_value(x, CALLER, int64), thread_state.frame.tag, default_float())
-    copy_bit_bound(x, number)
-    return number
-
-
 def _as_traced_if_symbolic(x: int) -> int:
     """A comparison of a symbolic size would add a guard."""
-    return cast("int", as_number(x)) if isinstance(resolve(x), Size) else resolve(x)
+    return cast("int", as_traced_number(x)) if isinstance(resolve(x), Size) else resolve(x)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def as_steps(x: object) -> Steps | None:
 def _as_integer(x: object) -> int:
     if isinstance(x, Tensor) and is_traced(x):
         x._check_is_index()
-        return cast("int", x if isinstance(x, TracedNumber) else as_number(cast("int", x)))
+        return cast("int", x if isinstance(x, TracedNumber) else as_traced_number(cast("int", x)))
     return x if isinstance(x, Size) else operator.index(cast("int", x))
 
 
@@ -169,7 +170,7 @@ ITERABLE_FUNCTIONS: dict[type, Callable[..., Iterable[object]]] = {
 }
 
 
-def as_python_iterable(x: object) -> object:
+def as_python_iterable(x: Iterable[object]) -> Iterable[object]:
     """Return what the builtin would have returned in place of `x`, for a function that does not know `Steps`."""
     if not isinstance(x, Steps):
         return x

@@ -37,27 +37,32 @@ class UnstageableError(Exception):
     """Python has to run a statement. The message says why, as a clause such as "it changes `x`"."""
 
 
-class Variables:
-    """The variables that the blocks of `site` assign, which are in the closure of any such `block`."""
+def cell_contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
 
-    def __init__(self, site: Site, block: Callable[..., object]) -> None:
+
+class Variables:
+    """The variables that the blocks of `site` assign, which are among the closure `cells`."""
+
+    def __init__(self, site: Site, cells: Mapping[str, CellType]) -> None:
+        self.site, self.cells = site, cells
+
+    @classmethod
+    def of(cls, site: Site, block: Callable[..., object]) -> Variables:
         assert isinstance(block, FunctionType)
-        self.site = site
-        self._cells: Mapping[str, CellType] = dict(
-            zip(block.__code__.co_freevars, block.__closure__ or (), strict=True)
-        )
+        return cls(site, dict(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True)))
 
     def __getitem__(self, name: str) -> object:
-        try:
-            return self._cells[name].cell_contents
-        except ValueError:
-            return UNBOUND
+        return cell_contents(self.cells[name])
 
     def __setitem__(self, name: str, value: object) -> None:
         if value is UNBOUND:
-            del self._cells[name].cell_contents
+            del self.cells[name].cell_contents
         else:
-            self._cells[name].cell_contents = value
+            self.cells[name].cell_contents = value
 
     @property
     def exit(self) -> int:
@@ -185,10 +190,13 @@ def merge(a: object, b: object, name: str, site: Site | None = None) -> object:
         changes_kind = is_mutable(first.example) != is_mutable(second.example)
         if merged is not None and not (changes_kind and site is not None and name in site.shared):
             return merged
-    elif parts is not None and others is not None and type(a) is type(b) and len(parts) == len(others):
-        if type(a) is not dict or list(a) == list(cast("Values", b)):
-            return _with_changed_parts(a, [merge(x, y, name, site) for x, y in zip(parts, others, strict=True)])
+    elif parts is not None and others is not None and _structure_of(a) == _structure_of(b):
+        return _with_changed_parts(a, [merge(x, y, name, site) for x, y in zip(parts, others, strict=True)])
     raise UnstageableError(f"{describe_variable(name)} may be {_describe(first or a)} or {_describe(second or b)}")
+
+
+def _structure_of(x: object) -> object:
+    return type(x), list(x) if type(x) is dict else len(parts_of(x) or ())
 
 
 def _with_changed_parts(x: object, parts: list[object]) -> object:

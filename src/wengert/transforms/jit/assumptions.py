@@ -23,7 +23,7 @@ from wengert.core.values import Value
 from wengert.tensors.cell import FrameTag, tag_of
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit import outside_reads, usage
-from wengert.transforms.jit.bindings import MISSING, Binding, Bindings
+from wengert.transforms.jit.bindings import MISSING, Binding, Bindings, code_with_nested
 from wengert.transforms.jit.captured_arrays import ArrayGuard, CapturedArrays
 from wengert.utils.breakpoints import Breakpoints
 
@@ -70,6 +70,7 @@ class Assumptions:
         self._call_log: outside_reads.CallLog | None = None
         self._length_hints = {id(x): operator.length_hint(x) for _, x in self.bindings.iterators}
         self._has_append_only_lists = False
+        self._stand_ins: dict[int, CodeType] = {}  # By their ids.
         self._accepted_keys: dict[int, set[Hashable]] = {}  # By the id of the table.
         self._set_guards([], [])
 
@@ -96,6 +97,14 @@ class Assumptions:
                 current = Bindings({keys.name.removeprefix("the keys of "): table}).bound
                 bindings = [x for x in bindings if x is not keys] + current
         return bindings
+
+    def note_stand_in(self, original: FunctionType, code: CodeType) -> None:
+        """Observe `code`, which `autograph` runs in place of the code of `original`, as that code would be observed."""
+        if id(code) not in self._stand_ins:
+            self._stand_ins[id(code)] = code
+            self.arrays.track_loads_in(list(code_with_nested(code, ())), self.breakpoints)
+            if self._call_log is not None:
+                self._call_log.modules[original.__code__] = original.__module__
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

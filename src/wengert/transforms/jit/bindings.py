@@ -257,7 +257,7 @@ class Bindings:
             self._follow(name, *filter(callable, map(_cell_contents, f.__closure__ or ())))
             self._follow(name, vars(f).get("registry"))  # `singledispatch` keeps its overloads here.
             return
-        codes = list(_code_with_nested(f.__code__, self._skipped_code))
+        codes = list(code_with_nested(f.__code__, self._skipped_code))
         self.codes += codes
         names = {text for code in codes for text in (*code.co_names, *code.co_consts) if isinstance(text, str)}
         self.names |= names
@@ -420,9 +420,9 @@ def _contents_as_bytes(x: object) -> bytes | str:
     return repr(values.tolist()) if values.dtype == object else values.tobytes()
 
 
-def _code_with_nested(code: CodeType, skipped_code: Collection[CodeType]) -> Iterator[CodeType]:
+def code_with_nested(code: CodeType, skipped_code: Collection[CodeType]) -> Iterator[CodeType]:
     """Yield `code` and the code of the functions that are defined in it, at any depth."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType) and constant not in skipped_code:
-            yield from _code_with_nested(constant, skipped_code)
+            yield from code_with_nested(constant, skipped_code)

@@ -113,12 +113,12 @@ class CapturedArrays:
         self._changing_ids = changing_ids
         self._inputs: dict[ArrayGuard, Value] = {}  # The tracers of the arrays that have become inputs.
         self._tracked: set[ArrayGuard] = set()
+        self._references_by_name: dict[str, list[ArrayReference]] = {}
         # The loads that have run, and whose array has not been passed to wengert.
         self._unmatched_loads: list[tuple[FrameType, ArrayLoad]] = []
 
     def add(self, bindings: Bindings, breakpoints: Breakpoints | None, skips_large: bool) -> None:
         """Guard the arrays in `bindings` that have no guard yet. Without `breakpoints`, none of them is tracked."""
-        references_by_name: dict[str, list[ArrayReference]] = {}
         for name, array in bindings.arrays:
             if id(array) in self.guards or (skips_large and array.nbytes >= LARGE_ARRAY_BYTES):
                 continue
@@ -128,13 +128,18 @@ class CapturedArrays:
             if names:
                 self._tracked.add(guard)
                 for variable, item in names:
-                    references_by_name.setdefault(variable, []).append(ArrayReference(guard, item))
+                    self._references_by_name.setdefault(variable, []).append(ArrayReference(guard, item))
             else:
                 guard.take_snapshot()
-        for code, (variable, references) in product(bindings.codes, references_by_name.items()):
+        if breakpoints is not None:
+            self.track_loads_in(bindings.codes, breakpoints)
+
+    def track_loads_in(self, codes: Sequence[CodeType], breakpoints: Breakpoints) -> None:
+        """Put a breakpoint on each instruction in `codes` that loads a tracked array."""
+        for code, (variable, references) in product(codes, self._references_by_name.items()):
             for index in bytecode.loads(code, variable):
                 load = _describe_load(code, index, references)
-                if breakpoints is not None and load is not None:
+                if load is not None:
                     breakpoints.add(code, index, partial(self._on_load, load))
 
     @contextmanager

@@ -32,7 +32,7 @@ from wengert.tensors import scopes
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import Frame, thread_state
 from wengert.tensors.functionalization import check_no_aliased_write
-from wengert.tensors.number import as_tensor_or_number
+from wengert.tensors.number import TracedIntegerError, as_tensor_or_number
 from wengert.tensors.placement import common_device
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.calling import ArgNums, wraps
@@ -108,6 +108,7 @@ class Compiled(Generic[P, T]):
         self._cache = JitCache()
         self._sizes = SizeHistory(dynamic)
         self._log = reports.TraceLog()
+        self._unrolling_reason: str | None = None
         self._is_eager = False  # Whether the function has taken too many paths to be worth compiling.
 
     def __reduce__(self) -> str | tuple[object, ...]:
@@ -130,8 +131,22 @@ class Compiled(Generic[P, T]):
             result: T | None = None if fast_entry is None or kwargs else fast_entry(frame, args)
             return cast("T", self._call(frame, self._static.split(args, kwargs))) if result is None else result
         except BaseException as error:  # This inlines `api_boundary`, to save a call.
-            filter_traceback(error)
-            raise
+            if not self._recover(error):
+                filter_traceback(error)
+                raise
+        return self(*args, **kwargs)
+
+    def _recover(self, error: BaseException) -> bool:
+        """Handle an error from the loops that `autograph` has compiled. Return whether the call should start over."""
+        staged = [entry for entry in self._cache.all_entries() if entry.control.has_staged]
+        can_repeat = staged and self._unrolling_reason is None and not any(x.call.has_effects for x in staged)
+        if can_repeat and isinstance(error, TracedIntegerError):
+            self._unrolling_reason = f"only Python's integers can compute the function ({error})"
+            self._cache.clear()
+            return True
+        for note in {entry.control.locate(error) for entry in staged} - {None}:
+            error.add_note(str(note))
+        return False
 
     def _call(self, frame: Frame, arguments: CallArguments) -> object:
         if frame.mode.inlining or self._is_eager:  # `inlining` is set inside another trace, and under `no_jit`.
@@ -216,7 +231,14 @@ class Compiled(Generic[P, T]):
         cache.evict_changed_arrays(signature)
 
         sizes = self._choose_symbols(attempt, family, paths, known_sizes, recomputes_views)
-        options = JitOptions(self._label, self._is_library_call, set(cache.changing_arrays), recomputes_views, sizes)
+        options = JitOptions(
+            self._label,
+            self._is_library_call,
+            set(cache.changing_arrays),
+            recomputes_views,
+            sizes,
+            self._unrolling_reason,
+        )
         entry = self._trace(attempt, options)
         inputs = entry.inputs.collect_traced(frame, attempt.traced)
         cache.evict_replaced_tensors(entry)
@@ -229,7 +251,7 @@ class Compiled(Generic[P, T]):
             cache.insert_dynamic(family, entry)
         self._sizes.note_outcome(is_cached=uncacheable_reason is None)
         description = reports.describe_signature(attempt.arguments, attempt.traced.values, entry.dynamic)
-        self._log.add(description, cause, uncacheable_reason, entry.control_notes)
+        self._log.add(description, cause, uncacheable_reason, entry.control.notes)
         self._warn_if_traced_often()
         if not recomputes_views and entry.writes_to_aliased_input(inputs):
             return self._trace_and_run(attempt, recomputes_views=True)

@@ -1,55 +1,103 @@
 """The decisions of `autograph` during one trace: which loops and branches Python has to run, and why.
 
-A *statement* here is the key by which `autograph` knows a loop or branch of the user's code.
+A *statement* here is the key by which `autograph` knows a loop or branch of the user's code. Its text names it.
 """
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
+import numpy as np
+
+from wengert.ops.gathering import BoundsCheck
 from wengert.tensors.possible_aliases import AliasConflict
+from wengert.utils.source_info import SourceLocation, user_location
+
+Converter = Callable[[Callable[..., object]], Callable[..., object]]
+# The class of a run-time error with a pattern for its message, and the lines whose checks may raise that error.
+CheckLines = Mapping[tuple[type[Exception], str], Mapping[SourceLocation, None]]
 
 _ALIAS_REASON = "it may leave two names for one tensor, which is then written to; assign a copy, as in `x = y.clone()`"
+_MAX_NAMED_LINES = 4
+
+
+class ControlReport(NamedTuple):
+    """What a finished trace keeps of its plan.
+
+    Attributes:
+        notes: For `explain`, a line about each statement that Python has run.
+        has_staged: Whether any statement has been staged.
+        check_lines: Where the checks in staged statements come from.
+    """
+
+    notes: tuple[str, ...]
+    has_staged: bool
+    check_lines: CheckLines
+
+    def locate(self, error: BaseException) -> str | None:
+        """Return a note that names the user's lines whose compiled checks may have raised `error`."""
+        matches = [
+            x
+            for (cls, pattern), x in self.check_lines.items()
+            if type(error) is cls and re.fullmatch(pattern, str(error))
+        ]
+        places = list(dict.fromkeys(line.message_suffix() for lines in matches for line in lines))
+        return "The compiled code failed" + "\nor".join(places[:_MAX_NAMED_LINES]) if places else None
 
 
 class ControlPlan:
     """What has been found out about the statements of a function and its callees, over all attempts to trace it.
 
     Attributes:
+        unrolling_reason: If it is set, no statement is staged, for this reason.
+        roots: The functions that were given to `autograph`.
         python_only: The statements that must not be staged, each with the reason.
         reasons: For each statement that Python has run, why it was not staged.
+        restarted_for: The statements for which the whole trace has started over.
         staging: The statements whose blocks are being traced, outermost first.
+        has_staged: Whether any statement has been staged.
         failures: By statement and depth in `staging`, how many attempts in a row have failed.
+        python_steps: By loop, the number of steps that have been unrolled.
         carry_types: The types that the carry of a loop has reached, by the loop and the types that it started from.
+        array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
         open_tries: The number of running `try` blocks that have handlers.
         raised: The exception of the latest `raise` statement.
-        restarted_for: The statements for which the whole trace has started over.
-        warned: The statements that have caused a warning.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, unrolling_reason: str | None = None) -> None:
+        self.unrolling_reason = unrolling_reason
+        self.roots: list[object] = []
         self.python_only: dict[Hashable, str] = {}
         self.reasons: dict[Hashable, str] = {}
-        self.staging: list[Hashable] = []
-        self.failures: Counter[Hashable] = Counter()
-        self.carry_types: dict[Hashable, object] = {}
-        self.open_tries = 0
-        self.raised: BaseException | None = None
         self.restarted_for: set[Hashable] = set()
-        self.warned: set[Hashable] = set()
-
-    def notes(self) -> tuple[str, ...]:
-        """Return the lines for `explain`."""
-        return tuple(
-            f"{x} {'is unrolled' if str(x).startswith('the loop') else 'runs in Python'}, because {reason}"
-            for x, reason in self.reasons.items()
-        )
+        self.staging: list[Hashable] = []
+        self.has_staged = False
+        self.failures: Counter[Hashable] = Counter()
+        self.python_steps: Counter[Hashable] = Counter()
+        self.carry_types: dict[Hashable, Mapping[str, object]] = {}
+        self.array_copies: dict[int, np.ndarray] = {}
+        self.open_tries = 0
+        self.raised: object = None
+        self._check_lines: dict[tuple[type[Exception], str], dict[SourceLocation, None]] = {}
 
     def note_alias_conflict(self, statement: Hashable) -> None:
         self.python_only[statement] = self.reasons[statement] = _ALIAS_REASON
+
+    def note_check(self, check: BoundsCheck) -> None:
+        details = [str(x) if type(x) in (int, str) else "\0" for x in check.details]
+        pattern = re.escape(check.message.format("\0", *details)).replace("\0", ".*")
+        location = user_location("")._replace(public_function="")
+        self._check_lines.setdefault((check.error, pattern), {})[location] = None
+
+    def report(self) -> ControlReport:
+        verbs = {x: "is unrolled" if str(x).startswith("the loop") else "runs in Python" for x in self.reasons}
+        notes = tuple(f"{x} {verbs[x]}, because {reason}" for x, reason in self.reasons.items())
+        return ControlReport(notes, self.has_staged, self._check_lines)
 
 
 def alias_conflict_error(conflict: AliasConflict) -> RuntimeError:
@@ -59,15 +107,17 @@ def alias_conflict_error(conflict: AliasConflict) -> RuntimeError:
 
 class _Current(threading.local):
     plan: ControlPlan | None = None
+    converter: Converter | None = None  # While converted code runs, this converts the methods that wengert calls.
 
 
 current = _Current()
 
 
 @contextmanager
-def following(plan: ControlPlan) -> Iterator[None]:
-    outer, current.plan = current.plan, plan
+def following(plan: ControlPlan, converter: Converter | None = None) -> Iterator[None]:
+    outer = current.plan, current.converter
+    current.plan, current.converter = plan, converter
     try:
         yield
     finally:
-        current.plan = outer
+        current.plan, current.converter = outer

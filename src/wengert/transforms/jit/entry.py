@@ -30,6 +30,7 @@ from wengert.tensors.python_number import NumberGuards
 from wengert.transforms import numpy_arguments
 from wengert.transforms.jit.arguments import Inputs
 from wengert.transforms.jit.assumptions import Assumptions
+from wengert.transforms.jit.control_plan import ControlReport
 from wengert.transforms.jit.inputs import IdentityGuard, InputSpec
 from wengert.transforms.jit.results import InputLeaf, OutputLeaf, ResultSpec
 from wengert.utils.source_info import SourceLocation
@@ -65,7 +66,7 @@ class CacheEntry:
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
             collectives, so it can be compiled only after that map has batched it.
         is_library_call: Whether the function is one of wengert's own, such as an optimizer's update.
-        control_notes: A line about each loop or branch that `autograph` has left to Python.
+        control: What `autograph` has done with the loops and branches.
     """
 
     call: Call | StagedCall
@@ -87,7 +88,7 @@ class CacheEntry:
     tag: FrameTag
     is_in_named_axis: bool
     is_library_call: bool
-    control_notes: tuple[str, ...]
+    control: ControlReport
 
     @property
     def program(self) -> Program:

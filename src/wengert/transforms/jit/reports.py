@@ -43,11 +43,12 @@ _INDEXES = (
 _GUARD_CAUSES = {
     "__bool__": (
         "branches on a changing value",
-        "use wg.cond, wg.while_loop or wg.where instead of `if` or `while`, or drop an `if` that only skips empty work",
+        "use wg.cond, wg.while_loop or wg.where instead of `if` or `while`, or wrap the function in wg.autograph, or "
+        "drop an `if` that only skips empty work",
     ),
     "__index__": (
         "uses a changing number as a Python integer, such as the end of a `range` or an index into a list",
-        "use wg.fori_loop, or index a tensor",
+        "use wg.fori_loop or wg.autograph, or index a tensor",
     ),
     **dict.fromkeys(["__getitem__", "__setitem__"], _INDEXES),
     **dict.fromkeys(["item", "__float__", "__int__", "__complex__", "__format__", "__repr__"], _READS_NUMBER),

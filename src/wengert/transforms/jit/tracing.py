@@ -30,6 +30,7 @@ from wengert.interpreters.bounded_sizes import BodyInterpreter
 from wengert.interpreters.control.call import Call
 from wengert.interpreters.control.staged_call import DynamicProgram
 from wengert.interpreters.guards import GuardingInterpreter
+from wengert.interpreters.loop_detector import LoopDetector
 from wengert.tensors import functionalization
 from wengert.tensors.cell import Cell, ViewInfo, tag_of
 from wengert.tensors.frames import Capture, Frame, thread_state
@@ -66,6 +67,7 @@ class JitOptions(NamedTuple):
             view as a separate input. The program is then right even if it writes to the base, but it fits only those
             particular views, so it is not cached.
         sizes: The trace's symbols, or None if all sizes are static.
+        unrolling_reason: If it is set, `autograph` leaves all loops and branches to Python, for this reason.
     """
 
     label: str
@@ -73,6 +75,7 @@ class JitOptions(NamedTuple):
     changing_arrays: Collection[int]
     recomputes_views: bool
     sizes: SymbolicSizes | None
+    unrolling_reason: str | None = None
 
 
 class SymbolicTraceError(Exception):
@@ -174,7 +177,7 @@ def trace_function(
     recomputes_views = recomputes_views if jit is None else jit.recomputes_views
     if jit is None and control_plan.current.plan is not None:
         return _trace_once(caller, f, arguments, path, jit, recomputes_views, None)
-    plan = ControlPlan()
+    plan = ControlPlan(jit.unrolling_reason if jit else None)
     with control_plan.following(plan):
         while True:
             try:
@@ -194,7 +197,7 @@ def _trace_once(
     recomputes_views: bool,
     plan: ControlPlan | None,
 ) -> CacheEntry:
-    """Make one attempt for `trace_function`. `plan` is None if an enclosing trace has the plan, and would start over."""
+    """Make one attempt for `trace_function`. `plan` is None if it is up to an enclosing trace to start over."""
     # The classes of the containers among the arguments have methods that `f` may call, so they are guarded too.
     classes: set[type] = set()
     leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
@@ -205,6 +208,8 @@ def _trace_once(
     scope, known_sizes = (sizes.scope, sizes.known_sizes) if sizes else (None, ())
     body = BodyInterpreter(caller) if path is None else None
     stager = body or GuardingInterpreter(caller, path, jit is not None, scope, known_sizes)
+    if jit is not None and not jit.is_library_call:
+        stager.loop_detector = LoopDetector()
     frame = TracingFrame(outer, stager, recomputes_views)
     add_array_input = frame.add_array_input if jit and outer.mode.device in (None, CPU) else None
     assumptions = Assumptions(roots, path is not None, add_array_input, jit.changing_arrays if jit else ())
@@ -282,7 +287,7 @@ def _trace_once(
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
         is_library_call=jit is not None and jit.is_library_call,
-        control_notes=plan.notes() if plan else (),
+        control=(plan or ControlPlan()).report(),
     )
 
 
