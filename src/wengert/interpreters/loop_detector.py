@@ -14,7 +14,7 @@ _LONG_LOOP = 1000
 
 
 class LoopDetector:
-    """Counts how often each call in the user's code has added equations to a trace, and warns once about a long loop."""
+    """Counts how often each call in the user's code has added equations to a trace, and warns of a long loop."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[CodeType, int]] = Counter()

@@ -70,6 +70,9 @@ class TracedNumber(WeakScalar):
             a, b = _bool_as_int(a), _bool_as_int(b)
         if op is ew.pow and type(b) is int and b < 0:
             b = float(b)
+        elif op is ew.pow and isinstance(b, Tensor) and operands.result_dtype("pow", (a, b)).kind == "i":
+            message = "pow: a traced Python integer cannot be raised to the negative power {}; make the base a float"
+            check_bounds(operands.to_value(b, "pow", int64), 0, None, TracedIntegerError, message)
         result = TracedNumber.from_op(op, (a, b))
         if result._value.dtype == int64:
             bits = _max_bit_length_of_result(op, a, b)
@@ -177,8 +180,6 @@ def _check_matches_python(op: Elementwise, a: object, b: object, result: Value) 
     elif op is ew.multiply and (factor := next((n for n in (a, b) if type(n) is int and n > 0), None)):
         check_bounds(y if factor is a else x, -(2**63 // factor), (2**63 - 1) // factor, TracedIntegerError, message)
     elif op in _MAY_OVERFLOW:
-        if op is ew.pow:
-            check_bounds(y, 0, None, TracedIntegerError, "pow: a traced Python integer has the negative exponent {}")
         x, y = cast(x, float64), cast(y, float64)
         estimate = x * ew.pow(2.0, y) if op is ew.bitwise_left_shift else op(x, y)
         # An int64 result that has overflowed differs from the true result by a multiple of 2**64.

@@ -1,4 +1,4 @@
-"""The loops inside builtins such as `sum`, over a tensor or a generator expression. They are staged as `for` loops are."""
+"""Stages the loops inside builtins such as `sum`, which go over a tensor or a generator expression."""
 
 from __future__ import annotations
 

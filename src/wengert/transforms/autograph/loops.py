@@ -102,11 +102,9 @@ class Loop:
         variables = self.variables
         variables.resume()
         self.blocks[0](*item)
-        code = variables[EXIT]
-        if not self.site.may_stop_early:
-            variables[EXIT] = RUNNING
-        elif self.site.may_continue:
-            variables[EXIT] = select(truth(code == CONTINUE), RUNNING, code)
+        if self.site.may_continue:
+            code = variables[EXIT]
+            variables[EXIT] = select(truth(code == CONTINUE), RUNNING, code) if self.site.may_stop_early else RUNNING
 
     def _is_running(self) -> Condition:
         return truth(self.variables.exit < BREAK)

@@ -50,8 +50,8 @@ def _check_convertible(body: Sequence[ast.stmt]) -> None:
     for node in walk_scope(body):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             raise UnconvertibleError("it is a generator")
-        if isinstance(node, TRIES) and exits(node.finalbody):
-            raise UnconvertibleError("it jumps out of a `finally` block")
+        if isinstance(node, TRIES) and any(type(x) in liveness.EXIT_CODES for x in walk_scope(node.finalbody)):
+            raise UnconvertibleError("it has `break`, `continue` or `return` in a `finally` block")
         is_call_by_name = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         if is_call_by_name and ((text := ast.unparse(node)) in _FRAME_READERS or text.startswith(("eval(", "exec("))):
             raise UnconvertibleError(f"it calls {text.partition('(')[0]}(), which reads variables by their names")
@@ -204,7 +204,7 @@ class FunctionRewriter:
         at_end = Names() if always_exits(statements) else self._liveness.after[last]
         after = self._live_after(first, codes | exits(statements), at_end)
         before = self._liveness.before[first].union(*[after[code] for code in codes])
-        site = self._site(first, statements, before, after)
+        site = self._site(first, [*statements, ast.Break()], before, after)  # Resuming assigns to `EXIT` too.
         block = self._function("rest", statements, self._block(statements))
         return _located([block, ast.Expr(call_runtime("run_unless_exited", site, load(HIDDEN + "rest")))], first)
 

@@ -71,9 +71,9 @@ class Variables:
 
     def resume(self) -> None:
         """Note that no exit is under way."""
-        self[EXIT] = RUNNING
-        if RESULT in self.site.assigned:
-            self[RESULT] = UNBOUND
+        for name, value in ((EXIT, RUNNING), (RESULT, UNBOUND)):
+            if name in self.site.assigned:
+                self[name] = value
 
     def values(self, live: Collection[str] | None = None) -> Values:
         """Return the values of all variables. With `live`, the other variables count as unbound."""

@@ -94,9 +94,9 @@ def _uncacheable_reason_of_call(frame: FrameType, event: str, callee: object, mo
 
 def _is_creating_seeded_random_state(frame: FrameType | None) -> bool:
     """Return whether `frame` is calling `np.random.RandomState(seed)`, which takes entropy but then discards it."""
-    if frame is None or "numpy.random" not in sys.modules:
+    random_state = getattr(sys.modules.get("numpy.random"), "RandomState", None)  # The module may still be loading.
+    if frame is None or random_state is None:
         return False
-    random_state = sys.modules["numpy.random"].RandomState
     if not any(isinstance(f, type) and issubclass(f, random_state) for f in bytecode.running_call(frame)[:1]):
         return False
     # A seed that is the result of arithmetic cannot be None. Any other seed must be found and checked.
