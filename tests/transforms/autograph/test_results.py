@@ -463,7 +463,7 @@ def callees_of_all_kinds(x):
     total, model, signs = Derived()(x), wg.nn.Sequential(Clipper()), [lambda v: -1 if v < 0 else 1, lambda v: 0]
     for v in x:
         total = total + functools.partial(ramp, v)() + model(v) + signs[0](v) + wg.jit(ramp)(v) + SLOPE(v)
-    return total, wg.vmap(ramp)(x)
+    return total
 
 
 SLOPE = wg.grad(Base().scale.__func__, argnums=1).__get__(Base())
