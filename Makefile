@@ -34,6 +34,7 @@ bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/gpu.py

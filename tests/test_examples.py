@@ -30,6 +30,11 @@ def test_the_pendulum_is_fitted(tmp_path):
 
 
 @pytest.mark.heavy
+def test_the_conductivity_is_recovered(tmp_path):
+    assert float(re.search(r"mean relative error (\S+)\n$", run_example("conductivity", tmp_path))[1]) < 0.05
+
+
+@pytest.mark.heavy
 def test_the_line_ignores_the_outliers(tmp_path):
     slopes = re.findall(r"slope (\S+),", run_example("robust_regression", tmp_path, "--points", 256, "--epochs", 6))
     np.testing.assert_allclose(list(map(float, slopes[:4])), [3] * 4, atol=0.25)

@@ -123,7 +123,7 @@ class SourceWriter:
                 lambda: ["v, w = w, v"],
                 lambda: [f"{vector}[order] = xp.cos({self.vector(whole)})"],
                 lambda: [
-                    f"{snapshot} = {self.window(whole)}{self.pick(['', ' * 1'])}",  # A view sees the write that follows.
+                    f"{snapshot} = {self.window(whole)}{self.pick(['', ' * 1'])}",  # A view sees the next write.
                     f"{self.element()} = xp.sin({self.scalar(1)})",
                     f"s += 0.1 * xp.sin({snapshot} @ {self.window(whole)})",
                 ],
