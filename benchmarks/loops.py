@@ -170,9 +170,7 @@ def in_new_process(title, library):
 
 
 def main():
-    print(
-        "| Program | Numba, ms | wengert, ms | JAX, ms | wengert's gradient, ms | JAX's gradient, ms | First gradient, s |"
-    )
+    print("| Program | Numba, ms | wengert, ms | JAX, ms | wengert's gradient, ms | JAX's, ms | First gradient, s |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for title in [title for title in PROGRAMS if any(word in title for word in sys.argv[1:] or [""])]:
         numba, ours, jax = (in_new_process(title, library) for library in ("numba", "wengert", "jax"))

@@ -157,6 +157,12 @@ class BlockPlan:
         args = self.parent.block.program.equations[self.position].args
         return args[self.block.first_operand + self.block.input_positions[var]]
 
+    def _same_chains(self, chain: Chain) -> list[tuple[BlockPlan, Chain]]:
+        """Return `chain`, and the chains of the op's other branches that have the same input and output."""
+        assert self.parent is not None
+        pairs = [(plan, plan.block.chains.get(chain.output)) for plan in self.parent.children[self.position]]
+        return [(plan, other) for plan, other in pairs if other is not None and other.input == chain.input]
+
     def _cheapest(self, atom: Atom, position: int, known: dict[Var, Option], depth: int = _MAX_SEARCH_DEPTH) -> Option:
         """Return the best way to get `atom` for the rule of the equation at `position`. `known` caches the answers."""
         if isinstance(atom, Literal) or self.parent is None:  # The outermost block simply keeps its values.
@@ -175,11 +181,11 @@ class BlockPlan:
         block = self.block
         costs: Mapping[Hashable, int]
         chain = block.chain_of.get(var)
-        if chain is not None and (chain.writes or isinstance(block.op, Loop)):
+        if chain is not None and (isinstance(block.op, Loop) or any(x.writes for _, x in self._same_chains(chain))):
             next_write = [*chain.writes, math.inf][chain.versions.index(var)]
             # Restoring costs a push and a pop of the old elements, and a second write.
             costs = {} if chain.is_restored else {chain: 2 * chain.written_bytes}
-            return Option(Method.RESTORE, costs, True, next_write) if position <= next_write else None
+            return Option(Method.RESTORE, costs, True, next_write - 1) if position < next_write else None
         if var in block.positions:
             equation = block.program.equations[block.positions[var]]
             if not depth or not _can_recompute(equation):
@@ -230,11 +236,9 @@ class BlockPlan:
     def _restore(self, chain: Chain) -> None:
         """Have the backward pass start from the chain's last version, and undo each write."""
         assert self.parent is not None
-        # All branches must give back the array as it was before them.
-        for sibling in self.parent.children[self.position]:
-            sibling_chain = sibling.block.chains.get(chain.output)
-            if sibling_chain is not None and sibling_chain.input == chain.input and not sibling_chain.is_restored:
-                sibling._undo_writes(sibling_chain)
+        for plan, same_chain in self._same_chains(chain):  # All branches must give back the array as it was before.
+            if not same_chain.is_restored:
+                plan._undo_writes(same_chain)
         result = self.parent.block.program.equations[self.position].results[chain.output]
         self.parent._provide(result, self.position)
 
