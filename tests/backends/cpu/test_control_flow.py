@@ -2,6 +2,7 @@
 
 import gc
 import operator
+import signal
 import threading
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import wengert as wg
 from wengert.backends.cpu import executable, tapes
+from wengert.backends.cpu.induction import walks_through_array
 from wengert.compiler.kernels import (
     NO_BUFFER,
     Access,
@@ -152,3 +154,47 @@ def test_a_product_whose_depth_a_loop_binds(compile_plan):
     a = np.arange(400.0).reshape(20, 20)
     found = compile_plan(x, out, [clear, *count_to(20, body)])(a.ravel())
     np.testing.assert_array_equal(found.reshape(20, 20), sum(a[:, :n] @ a[:n] for n in range(20)))
+
+
+@pytest.mark.parametrize(
+    ("index_for", "expected"),
+    [
+        (lambda i: i, True),
+        (lambda i: 50 - 2 * i, True),
+        (lambda i: i % 10, False),
+        (lambda i: i - i, False),
+        (lambda i: wg.minimum(i, 5), False),
+        (lambda i: wg.where(i < 5, i, 3), False),
+    ],
+)
+def test_only_a_loop_that_must_leave_its_array_skips_the_check_for_ctrl_c(index_for, expected):
+    def total(x, steps):
+        return wg.fori_loop(0, steps, lambda i, total: total + x[index_for(i)], x[0])
+
+    plan = executable.plan_for(wg.make_program(total)(wg.ones(100), wg.asarray(7)))
+    (loop,) = [step for step in plan.steps if isinstance(step, WhileLoop)]
+    assert walks_through_array(loop) == expected
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="the test needs a timer signal")
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_signal_ends_a_short_loop_around_long_ones(is_dynamic):
+    def spin(x):
+        def inner(_, total):
+            return wg.fori_loop(0, x[0].astype(wg.int64), lambda i, total: total * 0.5 + x[i], total)
+
+        return wg.fori_loop(0, 1_000_000, inner, x[1])
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    run, x = wg.jit(spin, dynamic=is_dynamic), np.zeros(1_000_000, np.float32)
+    run(x)
+    x[0] = len(x)
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+    try:
+        with pytest.raises(TimeoutError):
+            run(x)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)

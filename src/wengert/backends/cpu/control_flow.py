@@ -15,6 +15,7 @@ from wengert.backends.cpu import gemm, render, schedule, tapes
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot
 from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, words_at
 from wengert.backends.cpu.frames import Frame
+from wengert.backends.cpu.induction import walks_through_array
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument
 from wengert.compiler.kernels import (
     Access,
@@ -49,6 +50,7 @@ _ControlFlow = WhileLoop | Conditional | BindSize | TapeStep
 _MAX_INLINE_WORK = 4096  # For a kernel with more work, the time of a call does not matter.
 _MAX_INLINE_ARRAY_KERNELS = 96  # A function with more would take too long to compile, so it calls them.
 _CALL_WORK = 100
+_MAX_TIGHT_LOOP_WORK = 512  # In an iteration with more work, a check for signals costs next to nothing.
 _WORK_BETWEEN_SIGNAL_CHECKS = 1 << 27  # After this much work, a loop lets Python handle signals such as Ctrl-C.
 
 
@@ -169,6 +171,7 @@ class _ControlFlowEmitter:
     Attributes:
         cursors: For each tape, the distance from the tape table to the top of the stack.
         fuel: The work that is left until the next check for signals.
+        unchecked_charges: How many places so far take an unknown amount of work from the fuel without checking it.
     """
 
     def __init__(self, frame: Frame, group: Group, surroundings: Surroundings) -> None:
@@ -189,6 +192,7 @@ class _ControlFlowEmitter:
         positions = [surroundings.tape_allocator.positions[tape] for tape in used_tapes]
         self.cursors = {n: StackSlot(f, self._tape_word(n, tapes.CURSOR).load()) for n in positions}
         self.fuel = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
+        self.unchecked_charges = 0
 
     def emit(self) -> None:
         group = self.group
@@ -217,7 +221,7 @@ class _ControlFlowEmitter:
                 case _:
                     self._emit_simple_step(step)
             if type(work) is Size:
-                self.fuel.set(self.fuel.get() - self.frame.size(work))
+                self._charge(work)
             total_work += 1 if type(work) is Size else work
         return total_work
 
@@ -258,18 +262,26 @@ class _ControlFlowEmitter:
         def condition() -> Register:
             return self.frame.addresses[loop.carry[0]].load("i8").not_equals(0)
 
+        earlier_charges = self.unchecked_charges
         with f.when(condition()), f.forever() as break_loop:
             work = 1 + self._emit_steps(loop.body, is_profiled)
-            is_short = type(trip_count) is int and trip_count * work <= _WORK_BETWEEN_SIGNAL_CHECKS
+            is_work_known = self.unchecked_charges == earlier_charges
+            is_short = is_work_known and type(trip_count) is int and trip_count * work <= _WORK_BETWEEN_SIGNAL_CHECKS
             if not is_short:
-                self._spend_fuel(work)
+                self._charge(work)
+                if not (is_work_known and work <= _MAX_TIGHT_LOOP_WORK and walks_through_array(loop)):
+                    self._check_fuel()
+                    self.unchecked_charges = earlier_charges
             with f.unless(condition()):
                 break_loop()
         return trip_count * work if trip_count and is_short else 0
 
-    def _spend_fuel(self, work: int) -> None:
+    def _charge(self, work: int) -> None:
+        self.fuel.set(self.fuel.get() - self.frame.size(work))
+        self.unchecked_charges += 1
+
+    def _check_fuel(self) -> None:
         f = self.f
-        self.fuel.set(self.fuel.get() - work)
         with f.when(self.fuel.get() < 0, unlikely=True):
             self.fuel.set(_WORK_BETWEEN_SIGNAL_CHECKS)
             self.frame.return_if_raised(f.call(INT, "check_signals", attributes="memory(inaccessiblemem: readwrite)"))
