@@ -36,6 +36,7 @@ from wengert.compiler.kernels import (
     walk_steps,
 )
 from wengert.compiler.listing import listing
+from wengert.compiler.taping.nests import linearize_by_taping
 from wengert.compiler.verifier import check_workspace
 from wengert.core import debug_hooks
 from wengert.core.dtypes import uint8
@@ -51,7 +52,7 @@ _MAX_WORK_WITH_GIL = 1 << 14  # With fewer elements, a program ends before anoth
 
 def plan_for(program: Program) -> Plan:
     """Lower `program` to the kernel IR, with the rewrites that suit a CPU."""
-    return pipeline.plan_for(program, rewrites.rewrite, has_float64=True)
+    return pipeline.plan_for(program, rewrites.rewrite, linearize_by_taping, has_float64=True)
 
 
 def warm_up() -> None:
