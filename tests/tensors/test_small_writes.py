@@ -8,6 +8,12 @@ import pytest
 import wengert as wg
 from tests.support.heavy import sample_cases
 from wengert.ops import views
+from wengert.tensors import small_writes
+
+
+@pytest.fixture(autouse=True)
+def write_small_arrays_like_large_ones(monkeypatch):
+    monkeypatch.setattr(small_writes, "MIN_ARRAY_SIZE", 0)
 
 
 def rows(x, w, sin):

@@ -15,6 +15,8 @@ from wengert.ops.views import ViewOp
 from wengert.tensors.cell import Cell, ReshapeView, TransposeView, ViewInfo
 from wengert.tensors.view_merging import WindowView
 
+MIN_ARRAY_SIZE = 1024  # Copying a smaller array takes less time than finding out whether it must be copied.
+
 
 def is_small_eager_write(root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: Value, watched: Container[int]) -> bool:
     """Return whether one `ViewUpdate` should write `part` to `root`.
@@ -25,10 +27,11 @@ def is_small_eager_write(root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: 
         part: The new values of those elements.
         watched: The ids of the cells that a tape watches.
     """
-    if not path or staging.level is not None or not (is_eager(part) and is_eager(root._value)):
+    if not path or staging.level is not None or not is_eager(root._value) or root._value.size < MIN_ARRAY_SIZE:
         return False
     return (
-        is_small_part(part.size, root._value.size)
+        is_eager(part)
+        and is_small_part(part.size, root._value.size)
         and all(_selects_distinct_elements(op) for _, op in path)
         and all(_can_skip(view) and id(view) not in watched for view, _ in path[:-1])
     )

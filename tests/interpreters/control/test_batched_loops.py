@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import wengert as wg
+from tests.support.heavy import sample_cases
 from wengert.interpreters.control.batch_analysis import BatchAnalysis
 
 SIZE = 1000
@@ -63,6 +64,26 @@ def test_derivatives_of_lanes_in_turn():
     np.testing.assert_allclose(shared.numpy(), slopes.sum(0))
     _, tangent = wg.jit(lambda x: wg.jvp(lambda x: wg.vmap(total)(x, LENGTHS), (x,), (x,)))(X)
     np.testing.assert_allclose(tangent.numpy(), (slopes * X).sum(1))
+
+
+def prefix_in_loop(x, n):
+    return wg.fori_loop(0, 3, lambda i, total: total + x[: n + i].sum(), x[0] * 0)
+
+
+def prefix_in_branch(x, n):
+    return wg.cond(x[0] < 100, lambda: x[:n].sum() + x[: n + 1].sum() + x[: n + 2].sum(), lambda: x[0])
+
+
+def prefix_in_diverging_loop(x, n):
+    return wg.fori_loop(n, n + 3, lambda i, total: total + x[:i].sum(), x[0] * 0)
+
+
+@pytest.mark.parametrize("f", sample_cases([prefix_in_loop, prefix_in_branch, prefix_in_diverging_loop], 3))
+def test_slices_whose_length_differs_by_lane(f):
+    x, lengths = X[:, :9], np.array([5, 0, 2])
+    counts = np.clip(lengths[:, None] + 2 - np.arange(9), 0, 3)
+    np.testing.assert_allclose(wg.jit(wg.vmap(f))(x, lengths).numpy(), (counts * x).sum(1))
+    np.testing.assert_allclose(wg.jit(wg.vmap(wg.grad(f)))(x, lengths).numpy(), counts)
 
 
 def test_a_shared_condition_leaves_the_counter_unbatched():

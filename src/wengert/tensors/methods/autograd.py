@@ -121,7 +121,9 @@ class AutogradMethods(Cell, Generic[TensorT]):
         """
         frame = thread_state.frame
         value = detached(frame.read_with_history(self))
-        return cast("TensorT", self._new_like(snapshot(value) if type(value) is np.ndarray else value, frame.tag))
+        if type(value) is np.ndarray and value.base is not None:
+            value = snapshot(value)
+        return cast("TensorT", self._new_like(value, frame.tag))
 
     def clone(self) -> TensorT:
         """Return a copy through which gradients flow back to this tensor. Writes to it do not reach this tensor.
