@@ -65,6 +65,8 @@ class Tracer(Arithmetic["Value | float", "Value"]):
     level: Level
     shape: Shape
     dtype: DType
+    # The attributes with the tracer's values, if its level lets a write overwrite those that nothing else refers to.
+    eager_parts: tuple[str, ...] = ()
 
     @property
     def ndim(self) -> int:
@@ -107,7 +109,6 @@ class WrapperTracer(Tracer):
     __slots__ = ("value",)
 
     value: Value
-    allows_in_place = False  # Whether the tracer's level lets a write overwrite an array that nothing else refers to.
 
     def lower(self) -> Value:
         return self.value

@@ -17,6 +17,7 @@ class BatchTracer(Tracer):
     """Has the shape of one example, and stands for all the examples along the first axis of `batch`."""
 
     __slots__ = ("batch",)
+    eager_parts = ("batch",)
 
     def __init__(self, level: Level, batch: Value) -> None:
         self.level = level

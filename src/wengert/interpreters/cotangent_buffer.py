@@ -15,13 +15,14 @@ from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCot
 from wengert.core.values import NUMPY_TYPES, Value
 from wengert.interpreters.eager_values import copy_arrays, is_eager
 from wengert.interpreters.graph import Node
+from wengert.interpreters.view_update import ViewUpdate
 from wengert.ops.cotangents import PiecewiseCotangent, accumulate, resolve
 from wengert.ops.gathering import MANY_UPDATES, GatherCotangent
 from wengert.ops.indexing import Selection
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose
 from wengert.ops.slicing import Slice, SliceCotangent, to_numpy_index
-from wengert.ops.views import ViewOp, ViewUpdate, read_through
+from wengert.ops.views import ViewOp, read_through
 
 _ALL_SELECTED = np.array(True)
 _MAX_VIEW_DEPTH = 8  # Without a limit, each view of a long chain would search the whole chain.
@@ -40,7 +41,7 @@ class CotangentBuffer(DeferredCotangent):
     """A masked cotangent whose arrays may be overwritten.
 
     Attributes:
-        value: An eager value. It has graph nodes or tangents if the backward pass is itself being differentiated.
+        value: An eager value. It is a tracer if the backward pass is itself being differentiated or batched.
         mask: A NumPy array of the same shape.
         is_private: Whether nothing else refers to the arrays. Otherwise they are copied before they are changed.
     """
@@ -65,7 +66,7 @@ class CotangentBuffer(DeferredCotangent):
         return value if mask.all() else MaskedCotangent(value, mask)
 
     def add(self, other: Cotangent) -> Cotangent:
-        if self.add_to_view([], other) or self._add_differentiably(other):
+        if self.add_to_view([], other) or self._add_with_ops(other):
             return self
         return accumulate(self.resolve(with_mask=True), resolve(other, with_mask=True))
 
@@ -88,8 +89,8 @@ class CotangentBuffer(DeferredCotangent):
                 mask[term.window] |= term.mask
         return True
 
-    def _add_differentiably(self, g: Cotangent) -> bool:
-        """Try to add `g` with ops, which keep graph nodes and tangents, and return whether that succeeded."""
+    def _add_with_ops(self, g: Cotangent) -> bool:
+        """Try to add `g` with ops, which also take tracers, and return whether that succeeded."""
         terms = _terms_of(g) if self.is_private else None
         if terms is None or any(term.indices or not is_eager(term.value) for term in terms):
             return False

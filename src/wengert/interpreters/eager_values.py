@@ -1,6 +1,6 @@
-"""Finds the NumPy arrays beneath the tracers of eager differentiation, so that writes to them can happen in place.
+"""Finds the NumPy arrays beneath the tracers of eager transforms, so that writes to them can happen in place.
 
-An *eager value* is a NumPy array, or a tracer of forward or reverse mode whose primal and tangent are eager values.
+An *eager value* is a NumPy array, or a tracer of `grad`, `jvp` or `vmap` that holds only eager values.
 """
 
 from __future__ import annotations
@@ -10,27 +10,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wengert.core.values import NUMPY_TYPES, Value, WrapperTracer
-from wengert.interpreters.forward import JVPTracer
+from wengert.core.values import NUMPY_TYPES, Tracer, Value
 from wengert.ops.views import pins_written_array
 
 
 def is_eager(x: Value) -> bool:
-    while isinstance(x, WrapperTracer) and x.allows_in_place:
-        if type(x) is JVPTracer and not is_eager(x.tangent):
-            return False
-        x = x.value
-    return type(x) in NUMPY_TYPES
+    if not isinstance(x, Tracer):
+        return type(x) in NUMPY_TYPES
+    return bool(x.eager_parts) and all(is_eager(getattr(x, part)) for part in x.eager_parts)
 
 
 def copy_arrays(x: Value, should_copy: Callable[[np.ndarray], bool]) -> Value:
     """Return `x` with copies of those of its arrays that `should_copy` accepts. A tracer stays the same object."""
     if type(x) is np.ndarray:
         return x.copy(order="K") if should_copy(x) else x
-    if isinstance(x, WrapperTracer):
-        x.value = copy_arrays(x.value, should_copy)
-        if type(x) is JVPTracer:
-            x.tangent = copy_arrays(x.tangent, should_copy)
+    if isinstance(x, Tracer):
+        for part in x.eager_parts:
+            setattr(x, part, copy_arrays(getattr(x, part), should_copy))
     return x
 
 
@@ -57,6 +53,4 @@ def is_sole_holder(holder: object, attribute: str) -> bool:
     if _refcount(holder, attribute) != _UNSHARED_REFCOUNT:
         return False
     x = getattr(holder, attribute)
-    if not isinstance(x, WrapperTracer):
-        return True
-    return is_sole_holder(x, "value") and (type(x) is not JVPTracer or is_sole_holder(x, "tangent"))
+    return not isinstance(x, Tracer) or all(is_sole_holder(x, part) for part in x.eager_parts)

@@ -15,7 +15,7 @@ class JVPTracer(WrapperTracer):
     """A primal value together with its tangent."""
 
     __slots__ = ("tangent",)
-    allows_in_place = True
+    eager_parts = ("value", "tangent")
 
     def __init__(self, level: Level, value: Value, tangent: Value) -> None:
         self.level = level

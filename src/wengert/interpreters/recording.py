@@ -42,7 +42,7 @@ class GradTracer(WrapperTracer):
     """A value together with its node in the autograd graph."""
 
     __slots__ = ("node",)
-    allows_in_place = True
+    eager_parts = ("value",)
 
     level: Recorder
 

@@ -15,10 +15,10 @@ from wengert.core.op import Op
 from wengert.core.values import NUMPY_TYPES, ArrayType, Value
 from wengert.interpreters.cotangent_buffer import add_to_base, backward_of_write
 from wengert.interpreters.graph import NO_VALUES, Node, NodeFilter, Reattach, ancestors
+from wengert.interpreters.view_update import ViewUpdate
 from wengert.ops.cotangents import accumulate, cast_cotangent, resolve, to_dense, widen_cotangent
 from wengert.ops.pointwise import Cast, cast
 from wengert.ops.transfer import move
-from wengert.ops.views import ViewUpdate
 
 Seeds = Iterable[tuple[Node, Cotangent]]  # The nodes at which a pass starts, each with its cotangent.
 

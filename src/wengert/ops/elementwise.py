@@ -45,7 +45,7 @@ def snapshot(x: np.ndarray) -> np.ndarray:
     return x.copy(order="K") if type(base) is np.ndarray and is_small_part(x.nbytes, base.nbytes) else x
 
 
-stop_gradient = Elementwise("stop_gradient", lambda x: x, input_kinds=ALL, expression=lambda x: x)
+stop_gradient = Elementwise("stop_gradient", snapshot, input_kinds=ALL, expression=lambda x: x)
 positive = Elementwise("positive", snapshot, lambda g: g, input_kinds=ALL, expression=lambda x: x)
 # `reassign(x, y)` has the value of `y` but the derivative of `x`. With it, `assign` changes a leaf's value only.
 reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, input_kinds=ALL, expression=lambda x, y: y)

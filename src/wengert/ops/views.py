@@ -7,18 +7,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from wengert.core.cotangent_types import Cotangent, MaskedCotangent
-from wengert.core.dtypes import bool_
-from wengert.core.shapes import Shape, is_small_part
-from wengert.core.values import ArrayType, Value
+from wengert.core.shapes import is_small_part
+from wengert.core.values import Value
 from wengert.ops.indexing import Selection
-from wengert.ops.linear import Linear, broadcast_scalar, zeros_like
 
 # The live arrays of which a part has been overwritten, by id. They will probably be written again.
 written_arrays: dict[int, weakref.ref[np.ndarray]] = {}
@@ -70,43 +66,3 @@ def pins_written_array(x: np.ndarray) -> bool:
     """Return whether `x` is a small view of a written array, whose next write would have to copy it all."""
     base = x.base
     return base is not None and id(base) in written_arrays and is_small_part(x.size, base.size)
-
-
-@dataclass(slots=True, eq=False)
-class ViewUpdate(Linear):
-    """The first operand, with the second in place of the elements that `path` leads to, none of them twice.
-
-    Only eager code applies this op, to NumPy arrays that may have graph nodes and tangents. The derivative rules also
-    take traced cotangents.
-
-    Attributes:
-        path: The view ops, which only select and rearrange elements.
-        in_place: Whether the caller gives up the first operand, with its tangents, so that they can be overwritten.
-    """
-
-    path: Sequence[ViewOp]
-    in_place: bool
-
-    @property
-    def name(self) -> str:
-        return "update"
-
-    def evaluate(self, *args: np.ndarray) -> np.ndarray:
-        x, part = args
-        result = x if self.in_place and x.flags.owndata and x.flags.writeable else np.array(x, order="C")
-        if overwrite_through(result, self.path, np.asarray(part)):
-            return result
-        return np.array(replace_through(result, self.path, part), order="C")
-
-    def infer(self, *args: ArrayType) -> ArrayType:
-        return args[0]
-
-    def transpose(self, index: int, g: Value, shape: Shape) -> Value:
-        g_part = read_through(g, self.path)
-        return g_part if index else replace_through(g, self.path, zeros_like(g_part))
-
-    def vjp(self, index: int, g: Value, saved: Sequence[Value], shape: Shape) -> Cotangent:
-        if index == 1:
-            return self.transpose(index, g, shape)
-        # Mask out the overwritten elements, so that a NaN in their derivatives cannot reach a gradient.
-        return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar(shape, True, bool_)), saved, shape)

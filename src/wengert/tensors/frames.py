@@ -26,9 +26,10 @@ from wengert.core.world import Axis
 from wengert.interpreters.eager_values import is_sole_holder, unpinned
 from wengert.interpreters.graph import Node, source_node
 from wengert.interpreters.recording import GradTracer, Recorder, detached
+from wengert.interpreters.view_update import ViewUpdate
 from wengert.ops.elementwise import reassign
 from wengert.ops.transfer import move
-from wengert.ops.views import ViewOp, ViewUpdate
+from wengert.ops.views import ViewOp
 from wengert.tensors.cell import (
     TOP_LEVEL_TAG,
     Cell,
@@ -338,7 +339,7 @@ class Frame:
             value = GradTracer(self.recorder, value, node)
         elif node and owns_node(cell, node) and (new_node := self.recorder.node_of(value)):
             new_node.ensure_metadata().owner = weakref.ref(cell)  # `retain_grad` stays in effect after the write.
-        cell._value = value
+        cell._value = unpinned(value)
         invalidate_views(cell)
 
     # Leaves and their gradients
