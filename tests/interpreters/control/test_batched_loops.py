@@ -86,6 +86,13 @@ def test_slices_whose_length_differs_by_lane(f):
     np.testing.assert_allclose(wg.jit(wg.vmap(wg.grad(f)))(x, lengths).numpy(), counts)
 
 
+def test_a_result_may_depend_on_its_lane_through_a_size_alone():
+    def count(n):
+        return wg.fori_loop(0, 2, lambda i, total: total + wg.ones_like(wg.ones(9)[: n + i]).sum(), wg.zeros(()))
+
+    assert wg.vmap(count)(np.array([5, 0, 2])).tolist() == [11, 1, 5]
+
+
 def test_a_shared_condition_leaves_the_counter_unbatched():
     def halve(x, n):
         return wg.while_loop(lambda state: state[0] < n, lambda state: (state[0] + 1, state[1] / 2), (0, x))

@@ -42,7 +42,7 @@ def batch_control_flow(
     lockstep = BatchAnalysis(axis_name).of_op(op, batched)
     if _should_run_in_turn(op, args, lockstep.cost, axis):
         results = _run_lanes_in_turn(op, args, batched, size)
-        if provably_equal(size, 0):
+        if lockstep.cost.is_impossible:  # Any result may depend on the sizes, which the analysis does not follow.
             return results, [True] * len(results)
         pairs = zip(results, lockstep.out_batched, strict=True)
         return [y if is_batched else _first_lane(y) for y, is_batched in pairs], lockstep.out_batched
