@@ -21,6 +21,7 @@ from wengert.interpreters.control.loop_vjp import LoopOp
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, ShiftedWindow
 from wengert.ops.elementwise import add, multiply
+from wengert.ops.gathering import BoundsCheck
 from wengert.ops.shaping import Reshape, Transpose, inverse_permutation, reshape, transpose
 from wengert.ops.slicing import Slice, Update, full_window, subwindow, window_shape
 
@@ -114,6 +115,7 @@ class _Merger:
     Attributes:
         views: The variables that are views.
         edits: The variables that are updated views, or updates of an array that is no view.
+        checked: The result of each range check, by its operand and its bounds.
         overwritten: The arrays whose memory an update may have taken over. Reading one again would force a copy.
     """
 
@@ -121,6 +123,7 @@ class _Merger:
         self.stager = DeduplicatingInterpreter("merge_windows")
         self.views: dict[Atom, _View] = {}
         self.edits: dict[Atom, _Edit] = {}
+        self.checked: dict[Hashable, Value] = {}
         self.overwritten: set[Atom] = set()
 
     def apply(self, op: Op | MultiOp, args: list[Value]) -> list[Value]:
@@ -131,6 +134,12 @@ class _Merger:
                 return [self._write(args[0], _window_of(op, args[2:]), args[1])]
             case Transpose() | Reshape():
                 return [self._rearrange(op, args[0])]
+            case BoundsCheck() if type(op) is BoundsCheck:
+                # Checks that differ only in their messages give one result, so that equal offsets are recognized.
+                key = self.stager.atom(args[0]), op.low, op.high
+                if key not in self.checked:
+                    self.checked[key] = op(*args)
+                return [self.checked[key]]
             case ControlFlowOp():
                 results = op.with_programs(merge_windows)(*args)
                 result_types = list(map(type_of, results))

@@ -52,7 +52,7 @@ class Selection:
         offsets: dict[int, Value] = {}
         self.axes: list[int] = []
         self.indices: list[Value] = []
-        items = _expand_index(shape, index)
+        items, from_masks = _expand_index(shape, index)
         index_arrays = [item for item in items if isinstance(item, np.ndarray | Tracer | _BoolIndex)]
         self.is_basic = all(isinstance(item, Tracer) and not item.ndim for item in index_arrays)
         # As in NumPy, index arrays are not checked for range if together they select nothing.
@@ -81,6 +81,8 @@ class Selection:
                 self.axes.append(len(expanded_shape))
                 if selects_nothing and not isinstance(item, int) and item.ndim:
                     self.indices.append(broadcast_scalar(item.shape, 0, int64))
+                elif not isinstance(item, int) and id(item) in from_masks:
+                    self.indices.append(item)
                 else:
                     self.indices.append(_checked_indices(item, shape, axis))
                 expanded_shape.append(shape[axis])
@@ -297,10 +299,11 @@ def _is_empty(item: object) -> bool:
     return isinstance(item, np.ndarray | Tracer) and not is_bounded(item.size) and not item.size
 
 
-def _expand_index(shape: Shape, index: Sequence[object]) -> list[object]:
+def _expand_index(shape: Shape, index: Sequence[object]) -> tuple[list[object], set[int]]:
     """Return `index` with masks converted to integer arrays, and with a full slice for each axis that it omits.
 
-    An ellipsis stays in the list although it then stands for no axis, because it separates advanced indices.
+    An ellipsis stays in the list although it then stands for no axis, because it separates advanced indices. The
+    second result has the ids of the arrays that come from masks, which need no range check.
     """
     items = [_normalize_item(item) for item in index]
     axes_used = sum(_axes_used(item) for item in items)
@@ -320,7 +323,7 @@ def _expand_index(shape: Shape, index: Sequence[object]) -> list[object]:
         else:
             expanded.append(item)
         axis += _axes_used(item)
-    return expanded
+    return expanded, set(map(id, expanded)) - set(map(id, items))
 
 
 def _axes_used(item: object) -> int:

@@ -1,5 +1,6 @@
 """Slices whose bounds the body of a loop or a branch computes, as in `x[i : i + k]` or `x[:i]`."""
 
+import math
 from typing import TypeAlias
 
 from wengert.core.dtypes import int64
@@ -67,12 +68,15 @@ def traced_slice(
     assert capacity is not None
     if isinstance(begin, int) and not is_bounded(begin) and not is_bounded(size):
         capacity = count_steps(begin, ends[1], step)
-    if start is not None and stop is not None:  # Clamping never lengthens a slice whose bounds are in order.
-        distance = (body.formula_of(stop) - body.formula_of(start)) * (1 if step > 0 else -1)
-        low, high = bounds(distance)
-        if low >= 0 and high <= bounds(capacity)[1] * abs(step) and high < _HUGE:
-            capacity = min(count_steps(0, int(high), abs(step)), capacity)
+    low, high = -math.inf, math.inf  # The bounds of the distance from `start` to `stop`.
+    if start is not None and stop is not None:
+        low, high = bounds((body.formula_of(stop) - body.formula_of(start)) * (1 if step > 0 else -1))
+    # Clamping never lengthens a slice whose bounds are in order.
+    if low >= 0 and high <= bounds(capacity)[1] * abs(step) and high < _HUGE:
+        capacity = min(count_steps(0, int(high), abs(step)), capacity)
     length = _length(body, *((begin, end) if step > 0 else (end, begin)), abs(step), capacity)
+    if low == high == 1:
+        body.sizes.single_positions.append(length)
     if provably_equal(length, 0):
         return range(0), None
     if isinstance(begin, int):

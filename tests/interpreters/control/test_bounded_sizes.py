@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import wengert as wg
 import wengert.numpy as wnp
+from tests.support.devices import webgpu_device
 from tests.support.heavy import sample_cases
 from wengert.interpreters.control.control_flow_op import walk_ops
 from wengert.ops.size_values import BoundedSize
@@ -210,3 +211,20 @@ def test_a_branch_that_is_not_taken_demands_nothing():
         return wg.cond(i == 2, lambda: (x[:i] * wg.ones(2)).sum(), lambda: x[:i].sum())
 
     assert_array_equal(loop_over([2, 4], step), [1, 6])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("program", [reversed_prefix, windows])
+def test_on_xla(program):
+    a = wnp.asarray(A).to("xla:0")
+    assert_allclose(wg.jit(traced(program))(a).to("cpu"), expected(program))
+    gradient = wg.jit(wg.grad(lambda a: traced(program)(a).sum()))(a).to("cpu")
+    assert_allclose(np.vdot(np.asarray(gradient), A.T), difference_quotient(program, A.T).sum(), rtol=1e-6)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("transform", [lambda f: f, wg.grad])
+def test_webgpu_refuses(transform):
+    f = transform(lambda x: wg.fori_loop(0, 4, lambda i, total: total + x[:i].sum() ** 2, 0.0))
+    with pytest.raises(NotImplementedError, match="computes a size"):
+        wg.jit(f)(wg.ones(4).to(webgpu_device()))

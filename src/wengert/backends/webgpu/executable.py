@@ -16,6 +16,7 @@ from wengert.backends.webgpu import matmul, nests, rewrites, scalars, sorting
 from wengert.backends.webgpu.queue import FAILURE_WORDS, Memory, Queue
 from wengert.backends.webgpu.shader import Dispatch, Shader
 from wengert.compiler.kernels import (
+    BindSize,
     BoundsCheckStep,
     Buffer,
     Conditional,
@@ -120,6 +121,11 @@ class WebGPUExecutable(Executable):
                 yield LoopCommand(step.carry[0], step.trip_count, list(self._compile_steps(step.body)))
             elif isinstance(step, Conditional):
                 yield BranchCommand(step.index.buffer, [list(self._compile_steps(x)) for x in step.branches])
+            elif isinstance(step, BindSize):
+                raise NotImplementedError(
+                    f"{self.device}: a loop or a branch computes a size, as in x[:i] or x[mask], which WebGPU cannot "
+                    "run; use wg.where or wg.dynamic_slice, whose sizes are static, or run it on the CPU"
+                )
             else:
                 assert isinstance(step, HostCall)
                 yield step

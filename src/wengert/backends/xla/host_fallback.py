@@ -8,6 +8,7 @@ a literal of the program.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from wengert.backends.xla.render import needs_host
 from wengert.core.devices import CPU
+from wengert.core.dtypes import int64
 from wengert.core.executable import Executable
 from wengert.core.ir.analysis import dead_after
 from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Program, variables_in
@@ -27,6 +29,9 @@ from wengert.interpreters.control.loop import Loop
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.placement import Accelerator
 from wengert.interpreters.staging import trace_to_program
+from wengert.ops.size_values import BoundedSize
+
+_MAX_CACHED_SIZES = 1024
 
 
 class StagedExecutable(Executable):
@@ -94,16 +99,37 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFun
     return run_on_host
 
 
+def _compile_for_each_size(device: Accelerator, program: Program) -> _StageFunction:
+    """Return a function that runs a program whose first op binds a size. It takes that size, and then the inputs."""
+    binding, *others = program.equations
+
+    @lru_cache(_MAX_CACHED_SIZES)
+    def compile_for(size: int) -> Executable:
+        equations = (binding._replace(args=(Literal(np.array(size, int64)),)), *others)
+        replay = Program(program.inputs, equations, program.outputs).replay  # Replaying substitutes a known size.
+        return device._compile(trace_to_program(replay, [var.type for var in program.inputs]), {})
+
+    return lambda inputs: compile_for(int(concretize(inputs[0])))(inputs[1:])
+
+
 def _compile_stages(device: Accelerator, program: Program) -> list[_CompiledStage]:
-    """Make a stage of each equation that needs the host, and of each run of equations between those."""
+    """Make a stage of each equation that needs the host, and of each run of equations between those.
+
+    The equations from the first bounded size on are one last stage.
+    """
+    end = next((n for n, x in enumerate(program.equations) if isinstance(x.op, BoundedSize)), len(program.equations))
     groups: list[list[Equation]] = []
-    for uses_host, group in groupby(program.equations, _contains_host_op):
+    for uses_host, group in groupby(program.equations[:end], _contains_host_op):
         equations = list(group)
         groups += [[equation] for equation in equations] if uses_host else [equations]
+    groups += [list(program.equations[end:])] if end < len(program.equations) else []
     stages = []
     for stage in EQUATION_DATAFLOW.partition(groups, variables_in(program.outputs)):
         first = stage.steps[0]
-        if _contains_host_op(first):
+        if isinstance(first.op, BoundedSize):
+            run = _compile_for_each_size(device, Program(stage.inputs, stage.steps, stage.outputs))
+            stages.append(_CompiledStage(run, [*first.args, *stage.inputs], stage.outputs))
+        elif _contains_host_op(first):
             stages.append(_CompiledStage(_compile_host_equation(device, first), first.args, first.results))
         else:
             part = check_pass("the host fallback", Program(stage.inputs, stage.steps, stage.outputs))

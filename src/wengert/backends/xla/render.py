@@ -50,7 +50,7 @@ from wengert.ops.ordering import ArgSort, Iota
 from wengert.ops.pointwise import Elementwise, cast, where
 from wengert.ops.routine import Routine
 from wengert.ops.shaping import Reshape, Transpose
-from wengert.ops.size_values import SizeValue
+from wengert.ops.size_values import BoundedSize, SizeValue
 from wengert.ops.slicing import Assemble, Slice, Update
 
 _RULES: Mapping[type, Callable[..., Value]] = {
@@ -97,14 +97,14 @@ def _find_rule(op: Operation, rules: Mapping[type, Callable[..., _Result]]) -> C
 def needs_host(op: Operation, replicated: bool) -> bool:
     """Return whether StableHLO cannot express `op`.
 
-    That is true of callbacks, most of LAPACK, and exchanges with ranks outside the executable. `replicated` says
-    whether the executable spans a whole mesh, whose devices can then exchange data through collectives.
+    That is true of callbacks, bounded sizes, most of LAPACK, and exchanges with ranks outside the executable.
+    `replicated` says whether the executable spans a whole mesh, whose devices can then use collectives.
     """
     if isinstance(op, exchange.Exchange):
         return not (replicated and isinstance(op.world, MeshAxis))
     if isinstance(op, Solve):
         return op.form == "full"  # StableHLO solves only triangular systems.
-    return isinstance(op, Routine | Effect) and _find_rule(op, _MULTI_OUTPUT_RULES) is None
+    return isinstance(op, Routine | Effect | BoundedSize) and _find_rule(op, _MULTI_OUTPUT_RULES) is None
 
 
 def find_host_op(program: Program, replicated: bool) -> Operation | None:
@@ -115,7 +115,8 @@ def find_host_op(program: Program, replicated: bool) -> Operation | None:
 def _is_composite(op: Operation) -> bool:
     """Return whether `op` has no rule, and has to be expanded into other ops."""
     if isinstance(op, Op):  # A `SizeValue` needs no rule: it has no operands, so replaying it gives a constant.
-        return not isinstance(op, Elementwise | BoundsCheck | SizeValue) and _find_rule(op, _RULES) is None
+        needs_no_rule = isinstance(op, Elementwise | BoundsCheck | SizeValue | BoundedSize)
+        return not needs_no_rule and _find_rule(op, _RULES) is None
     return isinstance(op, Custom)
 
 

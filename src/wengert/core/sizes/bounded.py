@@ -14,7 +14,15 @@ from itertools import pairwise
 from typing import NoReturn
 
 from wengert.core.sizes import numbers, polynomials
-from wengert.core.sizes.numbers import Symbolic, bounds, from_symbol, is_bounded, provably_at_most, resolve
+from wengert.core.sizes.numbers import (
+    Symbolic,
+    bounds,
+    from_symbol,
+    is_bounded,
+    provably_at_most,
+    provably_equal,
+    resolve,
+)
 from wengert.core.sizes.polynomials import Polynomial, Symbol
 from wengert.core.sizes.substitution import substitute_sizes, symbols_of
 
@@ -31,6 +39,7 @@ class BoundedScope:
         stages: The symbols of the sizes, in order.
         abstract: For each of those symbols, the symbol that the finished program has in its place.
         demanded_by: For each symbol that an equality has replaced, the name of the op that demanded the equality.
+        single_positions: The lengths of slices such as `x[i : i + 1]`, which are 1 unless they are clamped.
         ranges: The least and the greatest value of each size and each loop counter, in terms of earlier ones.
     """
 
@@ -41,6 +50,7 @@ class BoundedScope:
         self.stages: dict[Symbol, int] = {}
         self.abstract: dict[Symbol, Symbol] = {}
         self.demanded_by: dict[Symbol, str] = {}
+        self.single_positions: list[int] = []
         self.ranges: dict[Symbol, tuple[int, int]] = {} if outer is None else outer.ranges
         self._is_innermost = is_innermost
         self._refuse = refuse
@@ -136,7 +146,7 @@ def must_be_stretched(size: int, target: int) -> bool:
 
     Shapes cannot depend on which of the two ways a broadcast goes in each step, so the bounds choose one.
     """
-    if _open_scope_of(resolve(size)) is None:
+    if (scope := _open_scope_of(resolve(size))) is None:
         return False
-    high, (target_low, target_high) = bounds(size)[1], bounds(target)
-    return high < target_low or high == 1 < target_high
+    is_single = any(provably_equal(size, x) for x in scope.single_positions)
+    return bounds(size)[1] < bounds(target)[0] or (is_single and bounds(target)[1] > 1)
