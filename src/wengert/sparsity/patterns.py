@@ -113,8 +113,11 @@ class PatternFinder:
 
     def run(self, program: Program, args: Sequence[AbstractValue]) -> list[AbstractValue]:
         env: dict[Atom, AbstractValue] = dict(zip(program.inputs, args, strict=True))
-        read = lambda atom: KnownArray(atom.value) if isinstance(atom, Literal) else env[atom]
         sizes: dict[Symbol, int] = {}
+
+        def read(atom: Atom) -> AbstractValue:
+            return KnownArray(atom.value) if isinstance(atom, Literal) else env[atom]
+
         for op, atoms, results in program.equations:
             types = [x.type for x in atoms], [x.type for x in results]
             if sizes:
