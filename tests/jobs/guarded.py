@@ -1,8 +1,9 @@
 """Run random programs with an inaccessible guard page right before or right after every buffer.
 
-`guarded.py KIND VECTOR_BYTES REGISTERS FIRST_SEED COUNT` runs programs whose sizes are `static` or `dynamic`. Unless a
-result is wrong or a kernel crashes, it prints JSON: the number of guarded buffers and, for dynamic programs, how many
-calls reused their code, and a digest of the results that must not depend on WENGERT_THREADS.
+`guarded.py KIND VECTOR_BYTES REGISTERS FIRST_SEED COUNT` runs programs whose sizes are `static` or `dynamic`, or Python
+`loops` under `autograph`. Unless a result is wrong or a kernel crashes, it prints JSON: the number of guarded buffers;
+for dynamic programs, how many calls reused their code, and a digest of the results that must not depend on
+WENGERT_THREADS; and for loops, how many programs had no loop unrolled.
 """
 
 import ctypes
@@ -25,6 +26,7 @@ from wengert.core.sizes.substitution import evaluate_sizes
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.dynamic_programs import check_dynamic_program
+from tests.support.random_loops import check_loop_program
 from tests.support.random_programs import random_program
 
 PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
@@ -104,6 +106,10 @@ def check_dynamic(seed):
     digest.update(program_digest)
 
 
+def check_loops(seed):
+    counts.update(programs=1, staged=check_loop_program(seed))
+
+
 def main(kind, vector_bytes, registers, first, programs):
     global side
     target = toolchain.host_target()._replace(vector_bytes=vector_bytes, vector_registers=registers)
@@ -119,7 +125,7 @@ def main(kind, vector_bytes, registers, first, programs):
     for seed in range(first, first + programs):
         print("seed", seed, end="\r", file=sys.stderr, flush=True)  # After a crash, the last line names the program.
         side = SIDES[seed % len(SIDES)]
-        {"static": check_static, "dynamic": check_dynamic}[kind](seed)
+        {"static": check_static, "dynamic": check_dynamic, "loops": check_loops}[kind](seed)
     print(json.dumps({**counts, "digest": digest.hexdigest()}))
 
 

@@ -2,11 +2,15 @@
 
 import linecache
 import random
+import warnings
 
 import numpy as np
 
+import wengert as wg
+
 MATRICES, VECTORS, SCALARS = ("a", "u"), ("b", "v", "w"), ("s", "t")
 MAX_DEPTH = 3
+STEPS = 1e-6, 2e-6  # For finite differences.
 
 
 class SourceWriter:
@@ -179,3 +183,49 @@ def random_loop_program(seed):
     rng = np.random.default_rng(seed)
     n = rng.choice([4, 5, 9, 19], p=[0.3, 0.4, 0.2, 0.1])
     return source, namespace["f"], (rng.uniform(-1, 1, (n, n)), rng.uniform(-1, 1, n), rng.integers(0, n, n))
+
+
+def check_loop_program(seed):
+    """Assert that a random program, compiled, matches plain Python on NumPy's arrays, and so do its derivatives.
+
+    All programs are differentiated in reverse mode. Every eighth also takes one of the other transforms in turn.
+
+    Returns:
+        Whether the program's loops were staged, and none of them was unrolled.
+    """
+    source, f, (a, b, order) = random_loop_program(seed)
+    rng = np.random.default_rng(seed)
+    da, db = rng.standard_normal(a.shape), rng.standard_normal(b.shape)
+    converted = wg.autograph(f)
+    g = lambda a, b: converted(wg, a, b, wg.asarray(order))
+
+    def check(found, expected, tolerance):
+        np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=f"seed {seed}:\n{source}")
+
+    def slope(function):
+        """Take the central difference along `da` and `db`. Its error is estimated from a step that is twice as long."""
+        near, far = ((function(a + h * da, b + h * db) - function(a - h * da, b - h * db)) / (2 * h) for h in STEPS)
+        return near, 1e-6 + 10 * np.max(abs(far - near))
+
+    with wg.default_dtype(wg.float64), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Unrolling warns.
+        args, both = (wg.asarray(a), wg.asarray(b)), wg.jit(wg.value_and_grad(g, (0, 1)))
+        value, (grad_a, grad_b) = both(*args)
+        check(value, f(np, a, b, order), 1e-9)
+        directional = (grad_a * da).sum() + (grad_b * db).sum()
+        check(directional, *slope(lambda a, b: f(np, a, b, order)))
+        if seed % 32 == 0:
+            check(wg.jit(lambda *args: wg.jvp(g, args, (da, db))[1])(*args), directional, 1e-8)
+        elif seed % 32 == 8:
+            gradients = wg.jit(wg.vmap(wg.grad(g)))(wg.stack([args[0], -args[0]]), wg.stack([args[1], args[1] / 2]))
+            check(gradients, [grad_a, both(-args[0], args[1] / 2)[1][0]], 1e-8)
+        elif seed % 16 == 4:
+            along = lambda a, b: (wg.grad(g)(a, b) * da).sum()
+            if seed % 32 == 4:
+                second = wg.jit(lambda *args: wg.jvp(along, args, (da, db))[1])(*args)
+            else:
+                second = sum(
+                    (x * d).sum() for x, d in zip(wg.jit(wg.grad(along, (0, 1)))(*args), (da, db), strict=True)
+                )
+            check(second, *slope(lambda a, b: float((both(wg.asarray(a), wg.asarray(b))[1][0] * da).sum())))
+    return "unrolled" not in both.explain()

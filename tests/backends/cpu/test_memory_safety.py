@@ -21,6 +21,7 @@ def test_no_kernel_touches_the_pages_around_its_buffers(vector_bytes, registers)
     counts = run_job("guarded", "dynamic", vector_bytes, registers, first_seed + vector_bytes, 4)
     assert counts["buffers"] > 100
     assert counts["reused"] > counts["calls"] / 2
+    assert run_job("guarded", "loops", vector_bytes, registers, first_seed, 6)["staged"] >= 3
 
 
 @pytest.mark.heavy
