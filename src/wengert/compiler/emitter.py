@@ -35,6 +35,7 @@ class Emitter:
         steps: The steps that have been emitted so far.
         values: The array of each variable that has been lowered.
         temporaries: The buffers that this program may overwrite, or hand out as outputs.
+        moves: For each of `results` that gets its output by a copy of a whole buffer, that buffer.
         position: The position of the equation that is being lowered.
         location: The source location of that equation.
     """
@@ -53,6 +54,7 @@ class Emitter:
         self.steps: list[Step] = []
         self.values: dict[Atom, LazyArray] = {}
         self.temporaries = set(results)
+        self.moves: dict[Buffer, Buffer] = {}
         self.position = 0
         self.location: SourceLocation | None = None
         self._readers: defaultdict[Buffer, dict[Atom, None]] = defaultdict(dict)
@@ -133,6 +135,12 @@ class Emitter:
         access = self.materialize(x).access
         assert access is not None
         return access
+
+    def pinned_scalar(self, x: LazyArray) -> Access:
+        """Store a scalar in a buffer of its own, which is never overwritten or handed out."""
+        buffer = self.copy_to_buffer(x)
+        self.temporaries.remove(buffer)
+        return dense_access(buffer, ())
 
     def store_distinct(self, x: LazyArray) -> LazyArray:
         """Return `x` as a view of a new buffer, which leaves out the axes along which `x` only repeats."""
@@ -228,6 +236,7 @@ class Emitter:
                 for written in group:
                     find_loads = self._loads_of_other_elements if buffer in group else self.loads_from
                     pending[buffer] = x = self.detach(x, find_loads(written, x))
+            self.moves.update((buffer, source) for buffer in group if (source := self.as_temporary(pending[buffer])))
             self._fill_results({buffer: pending.pop(buffer) for buffer in group})
 
     def _next_group(self, pending: Mapping[Buffer, LazyArray]) -> list[Buffer]:

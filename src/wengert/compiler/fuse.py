@@ -11,6 +11,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Set
+from dataclasses import replace
 
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
@@ -58,7 +59,7 @@ def _fuse_steps(steps: list[Step], outputs: list[Buffer]) -> list[Step]:
 
 def _fuse_inside(step: Step) -> Step:
     if isinstance(step, WhileLoop):
-        return WhileLoop(step.carry, _fuse_steps(step.body, step.carry), step.trip_count)
+        return replace(step, body=_fuse_steps(step.body, step.carry))
     if isinstance(step, Conditional):
         return Conditional(step.index, [_fuse_steps(steps, step.results) for steps in step.branches], step.results)
     return step

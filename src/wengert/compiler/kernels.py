@@ -352,6 +352,7 @@ class WhileLoop:
     carry: list[Buffer]
     body: list[Step]
     trip_count: int | None = None  # The number of iterations, if it is known at compile time.
+    alternates: bool = False  # Whether an iteration takes two steps of the program's loop. See `alternation.py`.
 
     def reads(self) -> list[Access]:
         return self._carry_accesses() + [access for step in self.body for access in step.reads()]

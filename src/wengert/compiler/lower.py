@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from wengert.compiler.accumulate_products import accumulate_products
+from wengert.compiler.alternation import choose_alternates
 from wengert.compiler.demand import analyze_demand
 from wengert.compiler.emitter import Emitter
 from wengert.compiler.in_place import find_destinations, reads_no_other_element, updated_operands
@@ -51,6 +52,7 @@ from wengert.compiler.lazy_arrays import (
     size_expr,
     slice_access,
 )
+from wengert.compiler.ordering import order_updates
 from wengert.compiler.reshaping import reshape_mapping
 from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
@@ -95,12 +97,34 @@ def lower(program: Program) -> Plan:
 
 def _lower_body(
     program: Program, inputs: Sequence[LazyArray], results: Sequence[Buffer], unwritten: Collection[Buffer] = ()
-) -> list[Step]:
-    """Return the steps of a loop's body or of a branch, which leave the program's outputs in `results`."""
+) -> Emitter:
+    """Lower a loop's body or a branch, whose steps then leave the program's outputs in `results`."""
     lowering = _Lowering(program, inputs, results, unwritten)
     lowering.write_results(lowering.run())
     _note_locations(results, program)
-    return lowering.steps
+    return lowering
+
+
+def _lower_loop(op: Loop, carry: list[Buffer], consts: list[LazyArray]) -> list[Step]:
+    """Return the steps for a loop whose initial carry is in the buffers `carry`."""
+    carry_vars = op.body.inputs[: op.num_carry]
+
+    def views(buffers: Sequence[Buffer]) -> list[LazyArray]:
+        return [dense_view(buffer, var.type.shape) for buffer, var in zip(buffers, carry_vars, strict=True)]
+
+    body = _lower_body(op.body, views(carry) + consts, carry)
+    alternates = choose_alternates(carry, body.steps, body.moves)
+    count = op.trip_count
+    if alternates == carry or count in (0, 1):
+        return [WhileLoop(carry, body.steps, count)]
+    first = _lower_body(op.body, views(carry) + consts, alternates, set(alternates).difference(carry))
+    second = _lower_body(op.body, views(alternates) + consts, carry)
+    if type(count) is int:
+        return [*body.steps * (count % 2), WhileLoop(carry, first.steps + second.steps, count // 2, alternates=True)]
+    continues = first.pinned_scalar(LazyArray(dense_view(carry[0], ()).expr.cast(int64), ()))
+    copy_back = _lower_body(Program(carry_vars, (), carry_vars), views(alternates), carry)
+    second_step = Conditional(continues, [copy_back.steps, second.steps], carry)
+    return [WhileLoop(carry, [*first.steps, second_step], alternates=True)]
 
 
 def _note_locations(outputs: Sequence[Buffer], program: Program) -> None:
@@ -123,6 +147,7 @@ class _Lowering(Emitter):
         unwritten: Collection[Buffer] = (),
     ) -> None:
         owned = [var for var, x in zip(program.inputs, inputs, strict=True) if x.access and x.access.buffer in results]
+        program = check_pass("order_updates", order_updates(program), program)
         self.program = check_pass("accumulate_products", accumulate_products(program, owned), program)
         self.demand = analyze_demand(self.program)
         self.window_reads: dict[Expr, Equation] = {}
@@ -267,9 +292,7 @@ class _Lowering(Emitter):
             else:
                 carry[n] = self.take_over(args[n], copied) or self.copy_for(results[n], args[n], [args[n]])
         buffers = [carry[n] for n in range(op.num_carry)]
-        views = [dense_view(buffer, var.type.shape) for buffer, var in zip(buffers, results, strict=True)]
-        consts = [self.shared_with_body(self.read(atom)) for atom in args[op.num_carry :]]
-        self.steps.append(WhileLoop(buffers, _lower_body(op.body, views + consts, buffers), op.trip_count))
+        self.steps += _lower_loop(op, buffers, [self.shared_with_body(self.read(x)) for x in args[op.num_carry :]])
         return buffers
 
     def branch(self, op: Branch, index: Atom, operands: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
@@ -288,7 +311,7 @@ class _Lowering(Emitter):
         buffers = [taken.get(position) or self.buffer_for(var) for position, var in enumerate(results)]
         inputs = [self.shared_with_body(self.read(atom)) for atom in operands]
         unwritten = set(buffers).difference(taken.values(), self.results)
-        branches = [_lower_body(program, inputs, buffers, unwritten) for program in op.programs]
+        branches = [_lower_body(program, inputs, buffers, unwritten).steps for program in op.programs]
         self.steps += branches[0] if len(branches) == 1 else [Conditional(selector, branches, buffers)]
         return buffers
 
@@ -354,19 +377,13 @@ class _Lowering(Emitter):
         read = self.window_reads.get(node)
         return read is None or isinstance(write.op, Scatter) or not reads_no_other_element(read, write)
 
-    def pinned_scalar(self, x: LazyArray) -> Access:
-        """Store a single element in a buffer of its own, which is never overwritten or handed out."""
-        buffer = self.copy_to_buffer(self.reshape(x, ()))
-        self.temporaries.remove(buffer)
-        return dense_access(buffer, ())
-
     def check_bounds(self, op: BoundsCheck, x: LazyArray) -> LazyArray:
         if not x.shape:
             value = self.pinned_scalar(x)
             self.steps.append(BoundsCheckStep(value, value, op))
             return LazyArray(load(value), ())
         extremes = [self.reduce(x, range(len(x.shape)), combine) for combine in ("minimum", "maximum")]
-        least, greatest = map(self.pinned_scalar, extremes)
+        least, greatest = (self.pinned_scalar(self.reshape(x, ())) for x in extremes)
         self.steps.append(BoundsCheckStep(least, greatest, op))
         return x
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from wengert.compiler.simplify import DeduplicatingInterpreter
-from wengert.core.ir.program import Atom, Equation, Program, apply_op
+from wengert.core.ir.program import Atom, Equation, Program
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.sizes.ranges import length_of
@@ -141,12 +141,12 @@ class _Merger:
                     self.checked[key] = op(*args)
                 return [self.checked[key]]
             case ControlFlowOp():
-                results = op.with_programs(merge_windows)(*args)
+                results = self.stager.fold_or_stage(op.with_programs(merge_windows), args)
                 result_types = list(map(type_of, results))
                 carry = args[: op.num_carry] if isinstance(op, LoopOp) else args
                 self.overwritten.update(self.stager.atom(x) for x in carry if type_of(x) in result_types)
                 return results
-        return apply_op(op, args)
+        return self.stager.fold_or_stage(op, args)
 
     def _view_of(self, x: Value) -> _View:
         view = self.views.get(self.stager.atom(x))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.debug_hooks import active_hooks
-from wengert.core.ir.program import Atom, Equation, Literal, Program, apply_op
+from wengert.core.ir.program import Atom, Equation, Literal, Program
 from wengert.core.op import MultiOp, Op
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import Size, provably_at_most
@@ -40,6 +40,9 @@ def narrow(program: Program) -> Program:
     if all(result_box is None or isinstance(op, Slice) for op, _, result_box in narrowed_ops):
         return program  # No op that computes anything would get smaller.
 
+    interpreter = DeduplicatingInterpreter("narrow")
+    apply = interpreter.fold_or_stage
+
     def replay_narrowed(args: list[Value]) -> list[Value]:
         # For each variable, the part of it that has been computed, and the box that this part covers.
         parts: dict[Atom, tuple[Value, BoundingBox]] = {
@@ -52,13 +55,13 @@ def narrow(program: Program) -> Program:
 
         for equation, (op, arg_boxes, result_box) in zip(program.equations, narrowed_ops, strict=True):
             operands = list(map(read, equation.args, arg_boxes))
-            results = equation.apply_at_location(apply_op, op, operands) if active_hooks else apply_op(op, operands)
+            results = equation.apply_at_location(apply, op, operands) if active_hooks else apply(op, operands)
             for var, value in zip(equation.results, results, strict=True):
                 parts[var] = value, full_window(value.shape) if result_box is None else result_box
         return [read(atom, full_window(atom.type.shape)) for atom in program.outputs]
 
     input_types = [var.type for var in program.inputs]
-    return trace_to_program(replay_narrowed, input_types, DeduplicatingInterpreter("narrow")).pruned()
+    return trace_to_program(replay_narrowed, input_types, interpreter).pruned()
 
 
 def _narrow_ops(program: Program) -> list[_NarrowedOp]:

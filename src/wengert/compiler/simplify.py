@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from wengert.core.ir.program import Atom, Program, Var
+from wengert.core.ir.program import Atom, Program, Var, apply_op
 from wengert.core.op import MultiOp, Op, highest_level
 from wengert.core.values import ArrayType, Value, type_of
 from wengert.interpreters.control.branch import Branch
@@ -40,6 +40,17 @@ class DeduplicatingInterpreter(StagingInterpreter):
             self.producer_ops.update(dict.fromkeys(results, op))
         return results
 
+    def fold_or_stage(self, op: Op | MultiOp, args: list[Value]) -> list[Value]:
+        """Apply `op`, but never run a loop or fail a check on constants, since the program may not reach that op."""
+        if isinstance(op, Loop | Branch):
+            return self.apply_multi(op, args)
+        if isinstance(op, BoundsCheck) and not _has_tracer(args):
+            try:
+                return [op(*args)]
+            except op.error:
+                return [self.apply(op, args)]
+        return apply_op(op, args)
+
 
 def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
     """Return the simplified program, in which the backend's `rewrite` has been applied to each op.
@@ -51,22 +62,17 @@ def simplify(program: Program, rewrite: Rewrite | None = None) -> Program:
         if isinstance(op, MultiOp):
             if isinstance(op, Branch) and not op.is_remat and not _has_tracer(args[:1]):
                 return op.programs[int(np.asarray(args[0]))].replay(args[1:], apply)
-            if isinstance(op, Loop | Branch):  # These are never evaluated here, because they may be out of reach.
-                return interpreter.apply_multi(op.with_programs(partial(simplify, rewrite=rewrite)), args)
+            if isinstance(op, Loop | Branch):
+                return interpreter.fold_or_stage(op.with_programs(partial(simplify, rewrite=rewrite)), args)
             if isinstance(op, Scan) or (isinstance(op, Custom) and (op.has_effects or _has_tracer(args))):
                 return trace_to_program(op.decompose, [type_of(x) for x in args]).replay(args, apply)
             return op(*args)
-        if isinstance(op, BoundsCheck) and not _has_tracer(args):
-            try:
-                return [op(*args)]
-            except op.error:  # The check may lie in a body that never runs.
-                return [interpreter.apply(op, args)]
         if _is_identity(op, args):
             return args[-1:]
         replacement = None if rewrite is None else rewrite(op, args)
         if replacement is None and _has_tracer(args):
             replacement = op.expand(*args)
-        return [op(*args) if replacement is None else replacement]
+        return interpreter.fold_or_stage(op, args) if replacement is None else [replacement]
 
     interpreter = DeduplicatingInterpreter("simplify" if rewrite is None else "the backend's rewrites")
     input_types = [var.type for var in program.inputs]
