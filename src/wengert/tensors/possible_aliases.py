@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Container, Hashable, Iterator, Sequence
+from functools import partial
 
 from wengert.tensors.cell import Cell, FrameTag, Suspension, invalidate_views, tag_of
 
@@ -58,7 +59,7 @@ class PossibleAliases:
         for cell, other in ((a, b), (b, a)):
             key, entries = id(cell), self._entries
             if key not in entries:
-                entries[key] = weakref.ref(cell, lambda _, key=key: self._entries.pop(key, None)), []
+                entries[key] = weakref.ref(cell, partial(entries.pop, key)), []
             entries[key][1].append((weakref.ref(other), statement))
 
     def check_distinct(self, written: Sequence[Cell], used: Sequence[Cell]) -> None:

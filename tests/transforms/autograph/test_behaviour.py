@@ -108,6 +108,29 @@ def test_random_programs(seed):
         assert_close(jitted(*map(wg.asarray, arrays)), f(wg, *map(wg.asarray, arrays)), 1e-9)
 
 
+def test_a_loop_draws_what_python_would_draw():
+    def f(x):
+        for i in range(len(x)):
+            x[i] = wg.random.normal(wg.random.next_key(), ()) * np.pi
+        return x
+
+    wg.random.seed(0)
+    expected = f(wg.zeros(5))
+    wg.random.seed(0)
+    assert_close(wg.jit(wg.autograph(f))(wg.zeros(5)), expected)
+    assert "scan{" in program_text(f, wg.zeros(5))
+
+
+def test_a_loop_over_plain_numbers_stays_python_but_not_for_other_callers():
+    def triple(x, n):
+        for _ in range(n):
+            x = x * 3
+        return x
+
+    assert program_text(lambda x: triple(x, 9) * (triple(1, 70) // 3**69), wg.ones(2)).count("scan{") == 1
+    assert program_text(lambda x: (triple(1, 70) // 3**69) * triple(x, 9), wg.ones(2)).count("scan{") == 1
+
+
 # Guards
 
 
@@ -160,7 +183,7 @@ def test_checks_raise_when_the_compiled_loop_runs():
         return found
 
     assert f(wg.tensor([1.0, 2.0, -1.0]), 3) == 2
-    with pytest.raises(AssertionError, match="{too} large"):
+    with pytest.raises(AssertionError, match=r"\{too\} large"):
         f(wg.tensor([1.0, 7.0, 1.0]), 3)
     with pytest.raises(UnboundLocalError, match="found"):
         f(-wg.ones(3), 3)
@@ -192,8 +215,8 @@ def test_an_alias_conflict_raises_if_the_function_cannot_run_again():
 def test_a_long_unrolling_warns():
     def f(x):
         parts = []
-        for i in range(1000):
-            parts.append(i)
+        for _ in range(1000):
+            parts.append(-x)
         return x * len(parts)
 
     with pytest.warns(UserWarning, match=r"test_behaviour.py:\d+ is being unrolled.*`parts`"):
@@ -218,6 +241,11 @@ def test_a_notebook_cell_is_found_in_the_line_cache(monkeypatch):
     exec(compile(SOURCE, "<cell-1>", "exec"), namespace)
     monkeypatch.setitem(linecache.cache, "<cell-1>", (len(SOURCE), None, SOURCE.splitlines(True), "<cell-1>"))
     assert "scan{" in program_text(namespace["f"], wg.ones(9))
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    both, either = (lambda a, b: a and b), (lambda a, b: a or b)
+    assert [wg.jit(wg.autograph(f))(wg.tensor(2.0), wg.tensor(3.0)).item() for f in (both, either)] == [3, 2]
 
 
 def test_a_function_without_source_says_so():

@@ -1,4 +1,4 @@
-"""A converted function gives the results of plain Python, and its loops are compiled unless only Python can run them."""
+"""A converted function gives the results of Python, and its loops are compiled unless only Python can run them."""
 
 import collections
 import functools
@@ -382,7 +382,7 @@ def a_number_and_its_copy(x):
     return changes
 
 
-@compiled
+@unrolled("`total` may be")
 def a_tensor_and_its_second_name(x):
     total, changes = 0.0, 0.0
     for v in x:

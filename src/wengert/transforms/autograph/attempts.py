@@ -20,6 +20,7 @@ from wengert.transforms.autograph.variables import (
     UnstageableError,
     Values,
     Variables,
+    cell_contents,
     is_mutable,
     leaves_for,
     slots_in,
@@ -86,41 +87,52 @@ class Attempt:
     python_state: PythonState
 
     def __init__(self, variables: Variables, blocks: Sequence[Callable[..., object]]) -> None:
-        self.variables, self.site, self.blocks = variables, variables.site, blocks
+        self.variables, self.site, self._blocks = variables, variables.site, blocks
         self.recomputes_views = False
         self._plan = current_plan()
         self._saved = variables.values()
 
-    def run(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T] | None:
-        """Return the result of `stage`, or None if Python has to run the statement."""
+    def run(self, stage: Callable[[Attempt], Commit[T]], is_optional: bool = False) -> Commit[T] | None:
+        """Return the result of `stage`, or None if Python has to run the statement.
+
+        `is_optional` says that Python could run the statement without reading a traced value.
+        """
         plan, site = self._plan, self.site
-        key = site, len(plan.staging)
-        reason = plan.unrolling_reason or plan.python_only.get(site)
+        # What has failed for some types of the variables may work for others, or with fewer traced counters around it.
+        key = site, len(plan.staging), is_optional, *map(type, self.values_in_reach())
+        failures, reason = plan.failures.get(key, (0, None))
         if plan.open_tries:
             reason = "it is inside a `try` statement, which could not catch the errors of compiled code"
-        if reason is None and plan.failures[key] < MAX_FAILURES:
+        elif plan.unrolling_reason or site in plan.python_only:
+            reason = plan.unrolling_reason or plan.python_only[site]
+        elif failures < MAX_FAILURES:
+            earlier_reasons = dict(plan.reasons)
             try:
                 commit = self._run_until_settled(stage)
             except NotWorthStagingError:
-                plan.failures[key] = MAX_FAILURES
+                failures, reason = MAX_FAILURES, None
             except Exception as error:
-                plan.failures[key] += 1
-                reason = _describe_failure(error)
+                failures, reason = failures + 1, _describe_failure(error)
             else:
-                del plan.failures[key]
-                plan.reasons.pop(site, None)
+                plan.failures.pop(key, None)
                 plan.has_staged = True
                 return commit
+            plan.failures[key], plan.reasons = (failures, reason), earlier_reasons
         if reason is not None:
             plan.reasons[site] = reason
         return None
+
+    def values_in_reach(self) -> list[object]:
+        """Return the values of the variables that the blocks mention."""
+        cells = [cell for block in self._blocks for cell in getattr(block, "__closure__", None) or ()]
+        return list(map(cell_contents, [*cells, *self.variables.cells.values()]))
 
     def _run_until_settled(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T]:
         """Call `stage`, and again whenever it has found out how to avoid a problem with aliases."""
         plan = self._plan
         if self.site in plan.staging:
             raise UnstageableError("it is recursive")
-        self.python_state = PythonState(self.blocks)
+        self.python_state = PythonState(self._blocks)
         plan.staging.append(self.site)
         try:
             while True:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import combinations
 from types import FunctionType
-from typing import cast
+from typing import TypeVar, cast
 
 from wengert.core.dtypes import bool_, int64, is_inexact
 from wengert.core.ir.program import Program
@@ -45,6 +45,7 @@ from wengert.transforms.autograph.variables import (
 from wengert.transforms.bodies import StateLayout
 from wengert.utils.source_info import user_line
 
+T = TypeVar("T")
 Block = Callable[[], object]
 Condition = bool | Tensor
 
@@ -75,7 +76,9 @@ def read_condition(site: Site, condition: Condition) -> bool:
         raise
 
 
-def run_branch(variables: Variables, condition: Condition, then: Block, otherwise: Block, *reachable: Block) -> object:
+def run_branch(
+    variables: Variables, condition: Condition, then: Block, otherwise: Block, *reachable: Callable[..., object]
+) -> object:
     """Run one of two blocks, and return its value. `reachable` has the user's code, if the blocks hide it."""
     if not isinstance(condition, bool):
         stage = partial(_stage, condition=condition, blocks=(then, otherwise))
@@ -187,7 +190,7 @@ def link_aliases(
         thread_state.frame.track_aliases().add(a, b, statement)
 
 
-def select(condition: Condition, a: object, b: object) -> object:
+def select(condition: Condition, a: T, b: T) -> T:
     """Return `a if condition else b`, for operands that have been computed already."""
     if not isinstance(condition, bool) and slot_for(a) is not None and slot_for(b) is not None:
         plan, statement = current_plan(), f"the choice at {user_line()}"
@@ -205,7 +208,7 @@ def select(condition: Condition, a: object, b: object) -> object:
             )
             outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
             link_aliases(statement, [result], [(outside, [])])
-            return result
+            return cast("T", result)
     return a if condition else b
 
 

@@ -94,7 +94,7 @@ def callee(f: Function) -> Function:
 def _is_users(f: FunctionType) -> bool:
     """The package of a function that was given to `autograph` counts as the user's, even if it is installed."""
     module = f.__globals__.get("__name__")
-    if not is_library(module):
+    if not is_library(module) or f.__code__.co_filename.startswith("<doctest "):
         return True
     own_packages = (package_of(getattr(root, "__module__", None)) for root in current_plan().roots)
     return not is_standard_or_ours(module) and package_of(module) in own_packages

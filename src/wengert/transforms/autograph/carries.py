@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from types import FunctionType
 from typing import cast
 
 from wengert.core.dtypes import bool_, int64
@@ -34,7 +33,6 @@ from wengert.transforms.autograph.variables import (
     Slot,
     UnstageableError,
     Values,
-    cell_contents,
     fill,
     is_mutable,
     leaves_for,
@@ -140,7 +138,7 @@ class StagedLoop:
         An enclosing loop may trace this loop several times too. Starting from the types that were found the last time
         keeps the number of traces from doubling with each level.
         """
-        known_types, key = current_plan().carry_types, (self.site, self._types_in_reach())
+        known_types, key = current_plan().carry_types, (self.site, *map(_type_key, self.attempt.values_in_reach()))
         self.inputs |= known_types.get(key, {})
         kept: set[str] = set()
         while True:
@@ -164,11 +162,6 @@ class StagedLoop:
         known_types[key] = {name: x for name, x in self.inputs.items() if type(x) is Slot and not x.shape}
         return block
 
-    def _types_in_reach(self) -> Hashable:
-        """Return a key for the types of the variables that the step mentions."""
-        cells = [cell for block in self.attempt.blocks for cell in cast("FunctionType", block).__closure__ or ()]
-        return tuple(_type_key(cell_contents(cell)) for cell in [*cells, *self.variables.cells.values()])
-
     # Swaps
 
     def _period(self, block: TracedBlock) -> int:
@@ -179,7 +172,7 @@ class StagedLoop:
         for name in sources:
             source, length = sources[name], 1
             while source not in (name, None) and length <= len(sources):
-                source, length = sources[cast("str", source)], length + 1
+                source, length = sources[source], length + 1
             period = math.lcm(period, length if source == name else 1)
         return period if block.written else 1
 
@@ -269,7 +262,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.x is self.x
 
 
-def _type_key(x: object) -> Hashable:
+def _type_key(x: object) -> object:
     if isinstance(x, Tensor):
         return type(x), x._value.dtype, x._weak_dtype, x.ndim
     return type(x) if slot_for(x) is not None else _Identity(x)

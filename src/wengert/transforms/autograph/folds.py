@@ -49,7 +49,7 @@ def fold(
     items: Generated,
     initial: object,
     combine: Callable[[object, object], object],
-    stops_at: Callable[[Condition], Condition] | None = None,
+    stops_at: Callable[..., Condition] | None = None,
 ) -> object:
     """Return the result of `total = combine(total, x)` over `items`. The loop ends early if `stops_at(total)`."""
     location = user_location("")

@@ -6,12 +6,14 @@ one step, and the remaining steps get another attempt.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from operator import length_hint
 from typing import cast
 
+from wengert.core.op import staging
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import MAX_FAILURES, Attempt, can_guard, current_plan
@@ -33,6 +35,7 @@ class Loop:
         self.variables, self.site, self.blocks = variables, variables.site, blocks
         # Outside a trace, which is to say under `vmap`, a loop is staged only if its steps differ between examples.
         self._is_tracing = thread_state.frame.mode.is_tracing
+        self._was_unrolled_before = self.site in current_plan().reasons
 
     def run_while(self, test: Callable[[], Condition]) -> None:
         def step(_: object) -> Condition:
@@ -47,8 +50,8 @@ class Loop:
             is_due = condition is not True or (self._is_tracing and number < MAX_FAILURES)
             if (is_due and self._try_to_stage(step, condition, None)) or not read_condition(self.site, condition):
                 return
-            self._count_python_step()
-            condition = step(None)
+            with self._counting_python_step():
+                condition = step(None)
 
     def run_for(self, iterable: Iterable[object]) -> None:
         if (steps := as_steps(iterable)) is None:
@@ -78,8 +81,11 @@ class Loop:
             steps = steps.skip(1)
 
     def _try_to_stage(self, step: Callable[[object], Condition], condition: Condition, steps: Steps | None) -> bool:
-        commit = Attempt(self.variables, self.blocks).run(lambda x: StagedLoop(x, step, condition, steps).stage())
+        attempt, is_optional = Attempt(self.variables, self.blocks), condition is True
+        commit = attempt.run(lambda _: StagedLoop(attempt, step, condition, steps).stage(), is_optional)
         if commit is not None:
+            if not self._was_unrolled_before:  # The user need not hear of the first steps that Python has taken.
+                current_plan().reasons.pop(self.site, None)
             commit()
         return commit is not None
 
@@ -95,8 +101,8 @@ class Loop:
                 self.variables.resume()
             if (item := next(iterator, self)) is self:
                 return
-            self._count_python_step()
-            self._if_running(partial(self._step, item), otherwise=None)
+            with self._counting_python_step():
+                self._if_running(partial(self._step, item), otherwise=None)
 
     def _step(self, *item: object) -> None:
         variables = self.variables
@@ -116,9 +122,13 @@ class Loop:
         variables = Variables(self.site.as_branch, self.variables.cells)
         return run_branch(variables, is_running, block, lambda: otherwise, *self.blocks)
 
-    def _count_python_step(self) -> None:
-        plan = current_plan()
-        if self.site in plan.reasons and not plan.staging:
+    @contextmanager
+    def _counting_python_step(self) -> Iterator[None]:
+        """Warn about a long unrolling. A step that adds nothing to the program does not count."""
+        plan, equations = current_plan(), getattr(staging.level, "equations", ())
+        old_count = len(equations)
+        yield
+        if len(equations) > old_count and self.site in plan.reasons and not plan.staging:
             plan.python_steps[self.site] += 1
             if plan.python_steps[self.site] == LONG_LOOP:
                 warn(f"autograph: {self.site} is being unrolled, which is slow, because {plan.reasons[self.site]}")

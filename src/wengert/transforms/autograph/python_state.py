@@ -6,8 +6,9 @@ A compiled loop or branch cannot repeat or skip such a change. Python then runs 
 from __future__ import annotations
 
 import array
-import copy
+import pickle
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ import numpy as np
 from wengert.transforms.autograph.variables import UnstageableError
 from wengert.transforms.jit import outside_reads
 from wengert.transforms.jit.bindings import MISSING, Binding, Bindings
-from wengert.transforms.jit.captured_arrays import ArrayGuard
+from wengert.utils.packages import is_standard_or_ours
 
 Undo = Callable[[], object]
 
@@ -34,11 +35,9 @@ class PythonState:
         for name in [*streams, *[name for name, _ in bindings.iterators]]:
             raise UnstageableError(f"it uses `{name}`, whose state only Python can change")
         if outside_reads.may_read_clock_or_entropy(bindings):
-            raise UnstageableError("it may read the clock, a file or the system's random numbers")
-        self._arrays = [ArrayGuard(name, x) for name, x in bindings.arrays if x.flags.writeable]
-        for guard in self._arrays:
-            guard.take_snapshot()
-        self._generators = [(x, _random_state(x)) for x in _random_generators(bindings)]
+            raise UnstageableError("it may read the clock or the system's random numbers")
+        self._arrays = [(name, x, x.copy()) for name, x in bindings.arrays if x.flags.writeable]
+        self._generators = list(map(_SavedGenerator, _random_generators(bindings)))
         # A binding without a key stands for a whole container. Its items may come and go, so it needs a copy.
         self._undos = [_undo_for(x.owner) for x in bindings.bound if x.key is len or x.key is None]
 
@@ -50,8 +49,8 @@ class PythonState:
         """Undo all changes. Return a clause that describes one of them, or None if there were none."""
         changed = [x for x in self._bindings.bound if not x.holds()]
         added = [x for x in self._bindings.unbound if x.current() is not MISSING]
-        written = [x for x in self._arrays if not x.holds()]
-        drawn = [(x, state) for x, state in self._generators if repr(_random_state(x)) != repr(state)]
+        written = [(name, x, old) for name, x, old in self._arrays if x.tobytes() != old.tobytes()]
+        drawn = [x for x in self._generators if x.has_drawn()]
         for undo in self._undos if changed else ():
             undo()
         for binding in changed:
@@ -59,15 +58,14 @@ class PythonState:
                 binding.restore()
         for binding in added:
             _unbind(binding)
-        for guard in written:
-            order = "F" if np.isfortran(guard.array) else "C"
-            guard.array[...] = np.ndarray(guard.shape, guard.dtype, guard.snapshot, order=order)
-        for generator, state in drawn:
-            _set_random_state(generator, state)
+        for _, x, old in written:
+            np.copyto(x, old)
+        for generator in drawn:
+            generator.restore()
         if changed or added:
             return f"it changes {_quoted((changed + added)[0].name)}"
         if written:
-            return f"it writes to the NumPy array `{written[0].name}`"
+            return f"it writes to the NumPy array `{written[0][0]}`"
         return "it draws from `random` or `np.random`" if drawn else None
 
 
@@ -110,26 +108,27 @@ def _restore_class(cls: type, attributes: dict[str, object]) -> None:
 
 
 def _random_generators(bindings: Bindings) -> list[object]:
-    """Return the reachable generators, including NumPy's global one, which its functions do not refer to."""
-    generators = [x for x in bindings.random_generators if type(x).__name__ != "SeedSequence"]
-    uses_numpy = "random" in bindings.names and bindings.libraries & {"numpy", "wengert.numpy"}
-    if uses_numpy or any("numpy.random" in name for name in bindings.libraries):
-        generators.append(np.random.mtrand._rand)
-    return generators
+    """Return the reachable generators, and NumPy's global one if NumPy or another library may draw from that."""
+    libraries = {name for name in bindings.libraries if name and not is_standard_or_ours(name)}
+    may_draw = "random" in bindings.names or libraries - {"numpy"}
+    module = sys.modules.get("numpy.random") if "random" not in bindings.names else np.random
+    return [*bindings.random_generators, *([module.mtrand._rand] if module and may_draw else [])]
 
 
-def _random_state(generator: object) -> object:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return [np.asarray(x).tolist() for x in generator.get_state()]
-    return copy.deepcopy(getattr(generator, "bit_generator", generator).state)
+class _SavedGenerator:
+    """The state of a random generator of Python or NumPy."""
 
+    def __init__(self, generator: object) -> None:
+        owner = getattr(generator, "bit_generator", generator)
+        if isinstance(owner, random.Random | np.random.RandomState):
+            self._read: Callable[[], object] = owner.__getstate__
+            self._write: Callable[..., object] = owner.__setstate__
+        else:
+            self._read, self._write = partial(getattr, owner, "state"), partial(setattr, owner, "state")
+        self._state = self._read()
 
-def _set_random_state(generator: object, state: object) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(tuple(state))
-    else:
-        getattr(generator, "bit_generator", generator).state = state
+    def has_drawn(self) -> bool:
+        return pickle.dumps(self._read()) != pickle.dumps(self._state)
+
+    def restore(self) -> None:
+        self._write(self._state)

@@ -16,7 +16,8 @@ Definition = ast.FunctionDef | ast.Lambda
 
 # The names that the rewritten code adds start with this prefix, which no Python source can contain.
 HIDDEN = "."
-_OPERATIONS = ("BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "UNARY_NEGATIVE")
+# How a method is called depends on the imports around the function.
+_IGNORED_INSTRUCTIONS = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 class UnconvertibleError(Exception):
@@ -74,7 +75,9 @@ def function_node(name: str, body: list[ast.stmt], parameters: Sequence[str] = (
 def _as_plain_function(node: Definition) -> ast.FunctionDef:
     """Return a `def` without the parts that are evaluated outside the function: decorators, defaults, annotations."""
     node = copy.deepcopy(node)
-    body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    body: list[ast.stmt] = (
+        node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    )
     function = ast.copy_location(function_node(HIDDEN + "function", body), node)
     arguments = function.args = node.args
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
@@ -109,22 +112,19 @@ _POSTPONED_ANNOTATIONS = compile("from __future__ import annotations", "", "exec
 
 
 def _is_same_code(a: CodeType, b: CodeType) -> bool:
-    """Compare two compilations of a function. The instructions for calls depend on the imports around the function."""
+    """Compare two compilations of a function. pytest's own compilation of `assert` cannot be reproduced."""
     has_rewritten_asserts = any("@pytest_ar" in code.co_names for code in code_with_nested(b, ()))
-    return has_rewritten_asserts or _operands(a) == _operands(b)
+    return has_rewritten_asserts or _instructions(a) == _instructions(b)
 
 
-def _operands(function: CodeType) -> list[object]:
-    """Return the parameters, names, numbers and operators of a function, in order."""
-    operands: list[object] = list(function.co_varnames)
+def _instructions(function: CodeType) -> list[object]:
+    """Return the parameters and instructions of a function, without what depends on where it is compiled."""
+    found: list[object] = list(function.co_varnames)
     for code in code_with_nested(function, ()):
         for x in dis.get_instructions(code):
-            is_access = x.opname.startswith(("LOAD_", "STORE_", "RETURN_CONST")) and x.arg is not None
-            # A class's body stores its qualified name, which depends on where the function is compiled.
-            if (
-                (is_access or x.opname in _OPERATIONS)
-                and not isinstance(x.argval, CodeType)
-                and "<" not in x.argrepr[1:]
-            ):
-                operands.append(x.argval if isinstance(x.argval, str | frozenset) else repr(x.argval))
-    return operands
+            if x.opname not in _IGNORED_INSTRUCTIONS:
+                # The body of a class stores its qualified name.
+                is_placed = x.opcode in dis.hasjrel or isinstance(x.argval, CodeType) or x.argval == code.co_qualname
+                argument = None if is_placed else x.argval if isinstance(x.argval, frozenset) else repr(x.argval)
+                found.append((x.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
+    return found

@@ -180,7 +180,7 @@ class FunctionRewriter:
 
     def _declarations(self, variables: Sequence[str]) -> list[ast.stmt]:
         nonlocals = [*variables, *sorted(self._nonlocals)]
-        declarations = [ast.Global(sorted(self._globals)), ast.Nonlocal(nonlocals)]
+        declarations: list[ast.Global | ast.Nonlocal] = [ast.Global(sorted(self._globals)), ast.Nonlocal(nonlocals)]
         return [x for x in declarations if x.names]
 
     def _function(

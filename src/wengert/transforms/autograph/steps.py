@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import cast
@@ -156,7 +156,7 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[object]
     return Steps(0, reduce(_smaller, counts), 1, lambda position: tuple(x.item(x.counter_at(position)) for x in parts))
 
 
-def _reversed(sequence: list[object]) -> Iterable[object]:
+def _reversed(sequence: Sequence[object]) -> Iterable[object]:
     if type(sequence) is range or (steps := as_steps(sequence)) is None:
         return sequence[::-1] if type(sequence) is range else reversed(sequence)
     return Steps(steps.counter_at(steps.count - 1), steps.start - steps.stride, -steps.stride, steps.item)

@@ -143,7 +143,8 @@ def parts_of(x: object) -> list[object] | None:
 
 def with_parts(x: object, parts: Iterable[object]) -> object:
     """Return a new container like `x`."""
-    return dict(zip(x, parts, strict=True)) if type(x) is dict else getattr(x, "_make", type(x))(parts)
+    make = cast("Callable[[Iterable[object]], object]", getattr(x, "_make", type(x)))
+    return make(zip(x, parts, strict=True) if type(x) is dict else parts)
 
 
 def walk(x: object) -> Iterator[object]:

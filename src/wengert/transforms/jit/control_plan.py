@@ -61,7 +61,7 @@ class ControlPlan:
         restarted_for: The statements for which the whole trace has started over.
         staging: The statements whose blocks are being traced, outermost first.
         has_staged: Whether any statement has been staged.
-        failures: By statement and depth in `staging`, how many attempts in a row have failed.
+        failures: By statement and circumstances, how many attempts in a row have failed, and why the latest did.
         python_steps: By loop, the number of steps that have been unrolled.
         carry_types: The types that the carry of a loop has reached, by the loop and the types that it started from.
         array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
@@ -77,7 +77,7 @@ class ControlPlan:
         self.restarted_for: set[Hashable] = set()
         self.staging: list[Hashable] = []
         self.has_staged = False
-        self.failures: Counter[Hashable] = Counter()
+        self.failures: dict[Hashable, tuple[int, str | None]] = {}
         self.python_steps: Counter[Hashable] = Counter()
         self.carry_types: dict[Hashable, Mapping[str, object]] = {}
         self.array_copies: dict[int, np.ndarray] = {}

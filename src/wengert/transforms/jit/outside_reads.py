@@ -22,7 +22,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 
 from wengert.transforms.jit.bindings import Bindings
 from wengert.utils import bytecode
@@ -146,10 +146,14 @@ def may_read_files(bindings: Bindings) -> bool:
 
 
 def may_read_clock_or_entropy(bindings: Bindings) -> bool:
-    """Return whether the code reaches a source of changing values whose state cannot be saved, or opens a file."""
-    packages = set(map(package_of, bindings.libraries))
-    has_named_source = not bindings.names.isdisjoint(_ENTROPY_NAMES) or may_read_files(bindings)
-    return has_named_source or not packages.isdisjoint({"torch", *_NONDETERMINISTIC_MODULES})
+    """Return whether the code names a source of changing values whose state cannot be saved."""
+    # `libraries` would be too coarse, because it has the module `time` if the code has an attribute of that name.
+    values = [
+        x.value for x in bindings.bound if isinstance(x.value, ModuleType | BuiltinFunctionType | FunctionType | type)
+    ]
+    packages = {package_of(x.__name__ if isinstance(x, ModuleType) else x.__module__) for x in values}
+    sources = {"torch", *_NONDETERMINISTIC_MODULES} - {"random"}
+    return not (bindings.names.isdisjoint(_ENTROPY_NAMES) and packages.isdisjoint(sources))
 
 
 def may_draw(bindings: Bindings) -> bool:
