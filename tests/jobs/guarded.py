@@ -20,8 +20,9 @@ from pathlib import Path
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import eager, executable, tapes, toolchain
+from wengert.backends.cpu import eager, executable, frames, tapes, toolchain
 from wengert.compiler import memory
+from wengert.compiler.capacities import Capacities
 from wengert.core.sizes.substitution import evaluate_sizes
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -69,10 +70,11 @@ def assign_guarded_offsets(plan, usual=memory.assign_offsets):
     holes[id(plan)] = forbidden = []
     if side == "neither":
         return usual(plan)
-    offsets, end = {}, 0
+    offsets, end, capacities = {}, 0, Capacities(plan.steps)
     for buffer in usual(plan)[0]:
-        offsets[buffer] = end + offset_in_pages(buffer.nbytes)
-        forbidden.append(end + round_up_to_pages(buffer.nbytes))
+        nbytes = capacities.of(buffer.nbytes)
+        offsets[buffer] = end + offset_in_pages(nbytes)
+        forbidden.append(end + round_up_to_pages(nbytes))
         end = forbidden[-1] + PAGE
     return offsets, end
 
@@ -106,7 +108,9 @@ def check_dynamic(seed):
     digest.update(program_digest)
 
 
-def check_loops(seed):
+def check_loops(seed, usual_stack_size=frames._MAX_STACK_BUFFER_SIZE):
+    # Buffers on the stack have no guard pages, so half the programs keep only their scalars there.
+    frames._MAX_STACK_BUFFER_SIZE = usual_stack_size if seed // len(SIDES) % 2 else 1
     counts.update(programs=1, staged=check_loop_program(seed))
 
 

@@ -17,6 +17,7 @@ from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, words_at
 from wengert.backends.cpu.frames import Frame
 from wengert.backends.cpu.induction import walks_through_array
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument
+from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
     Access,
     BindSize,
@@ -184,7 +185,7 @@ class _ControlFlowEmitter:
         on_tapes = tape_buffers(group.steps)
         buffers = [buffer for step in steps for buffer in own_buffers(step) if buffer not in on_tapes]
         buffers += [GEMM_SCRATCH for step in steps if isinstance(step, MatmulStep)]
-        frame.place(list(dict.fromkeys(buffers)), group.shared, surroundings.may_alias)
+        frame.place(list(dict.fromkeys(buffers)), group.shared, surroundings.may_alias, Capacities(group.steps))
 
         used_tapes = dict.fromkeys(step.tape for step in steps if isinstance(step, TapeStep))
         if used_tapes:

@@ -11,6 +11,7 @@ from wengert.backends.cpu.calls import Call, CallPlanner, words_at
 from wengert.backends.cpu.instructions import memory_type
 from wengert.backends.cpu.render import Pointer
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument, immediate, runtime
+from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import Buffer
 from wengert.core.sizes import polynomials
 from wengert.core.sizes.numbers import Size, from_polynomial, provably_at_most
@@ -63,7 +64,13 @@ class Frame:
 
     # Buffers
 
-    def place(self, buffers: Sequence[Buffer], shared: Collection[Buffer], may_alias: Collection[Buffer]) -> None:
+    def place(
+        self,
+        buffers: Sequence[Buffer],
+        shared: Collection[Buffer],
+        may_alias: Collection[Buffer],
+        capacities: Capacities,
+    ) -> None:
         """Give each of `buffers` an address. Small buffers go on the stack, from where LLVM promotes them to registers.
 
         Args:
@@ -72,7 +79,7 @@ class Frame:
         """
         self._stack_buffers = {x for x in buffers if type(x.size) is int and 0 < x.size <= _MAX_STACK_BUFFER_SIZE}
         locations = {x: self._locate(x) for x in buffers if x in shared or x not in self._stack_buffers}
-        overlapping = _overlapping(locations)
+        overlapping = _overlapping(locations, capacities)
         for buffer in buffers:
             if buffer in locations:
                 attributes = "" if buffer in overlapping or buffer in may_alias else "noalias"
@@ -190,9 +197,11 @@ class Frame:
                 f.copy(self.addresses[buffer], copy, buffer.nbytes)
 
 
-def _overlapping(locations: Mapping[Buffer, Argument]) -> set[Buffer]:
+def _overlapping(locations: Mapping[Buffer, Argument], capacities: Capacities) -> set[Buffer]:
     """Return the buffers that may share bytes of the workspace with others, which they use at other times."""
-    ranges = [(x, array, start, start + x.nbytes) for x, (array, start) in locations.items() if x.data is None]
+    ranges = [
+        (x, array, start, start + capacities.of(x.nbytes)) for x, (array, start) in locations.items() if x.data is None
+    ]
     overlapping: set[Buffer] = set()
     for n, (buffer, array, start, end) in enumerate(ranges):
         for other, other_array, other_start, other_end in ranges[:n]:
