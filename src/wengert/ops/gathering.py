@@ -12,12 +12,12 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import guard_at_most, is_bounded, open_scopes
+from wengert.core.sizes.numbers import estimate, guard_at_most, is_bounded, open_scopes
 from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value
-from wengert.ops.broadcasting import broadcast, broadcast_batch_axis
+from wengert.ops.broadcasting import Sum, broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
-from wengert.ops.elementwise import less, maximum, minimum
+from wengert.ops.elementwise import equal, less, maximum, minimum
 from wengert.ops.linear import broadcast_scalar, full_mask, zeros_like
 from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
@@ -195,16 +195,31 @@ class Scatter(Op):
             return MaskedCotangent(value, mask)
         if not index_shape:
             return MaskedCotangent(gather(g.value, indices), gather(full_mask(g), indices))
-        # Only the last update of each element gets a cotangent. Scattering the updates' numbers shows which that is.
-        update_numbers = iota(index_shape)
-        last_updates = self(broadcast_scalar(g.value.shape[: self.count], -1, int64), update_numbers, *indices)
-        is_last = reshape(gather(last_updates, indices) <= update_numbers, index_shape + (1,) * len(slice_shape))
+        # Only the last update of each element gets a cotangent.
+        is_last = _is_last_update(indices, index_shape, g.value.shape[: self.count])
+        is_last = reshape(is_last, index_shape + (1,) * len(slice_shape))
         is_selected = is_last & gather(full_mask(g), indices)
         return MaskedCotangent(where(is_selected, gather(g.value, indices), 0), is_selected)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
         x, updates = broadcast_batch_axis(args, batched)[:2]
         return type(self)(self.count + 1)(x, updates, *_batch_indices(args[2:], batched[2:], x.shape[0]))
+
+
+def _is_last_update(indices: Sequence[Value], index_shape: Shape, indexed_shape: Shape) -> Value:
+    """Return whether each position of `indices` is the last that points to its element of the indexed axes."""
+    count = math.prod(index_shape)
+    if estimate(count) ** 2 >= estimate(math.prod(indexed_shape)):
+        # Scattering the numbers of the updates leaves the number of the last one in each element.
+        numbers = iota(index_shape)
+        last_numbers = Scatter(len(indices))(broadcast_scalar(indexed_shape, -1, int64), numbers, *indices)
+        return gather(last_numbers, indices) <= numbers
+    # A few updates are compared in pairs, so that a step of a loop does no work for the rest of a large array.
+    is_overwritten_by = iota((count, 1)) < iota((1, count))
+    for index, size in zip(indices, indexed_shape, strict=True):
+        position = broadcast(where(index < 0, index + size, index), index_shape)
+        is_overwritten_by = is_overwritten_by & equal(reshape(position, (count, 1)), reshape(position, (1, count)))
+    return ~Sum((1,))(is_overwritten_by)
 
 
 class ScatterAdd(Scatter):

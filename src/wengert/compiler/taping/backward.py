@@ -20,7 +20,7 @@ from wengert.core.dtypes import int64
 from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import Tracer, Value
-from wengert.interpreters.control.branch import branch
+from wengert.interpreters.control.branch import Branch, branch
 from wengert.interpreters.control.loop import ZERO, Loop, run_loop
 from wengert.interpreters.control.masks import flatten_groups, to_group
 from wengert.interpreters.graph import UNSAVED
@@ -60,6 +60,9 @@ class BackwardBlock:
         """Remove the cotangents of `atoms`, and return the value and the mask of each."""
         return flatten_groups(to_group(self.cotangents.pop(atom, None), atom.type, True) for atom in atoms)
 
+    def set_groups(self, atoms: Iterable[Atom], arrays: Sequence[Value]) -> None:
+        self.cotangents.update(zip(atoms, map(MaskedCotangent, arrays[::2], arrays[1::2]), strict=True))
+
     def add_groups(self, atoms: Iterable[Atom], arrays: Sequence[Value]) -> None:
         for atom, value, mask in zip(atoms, arrays[::2], arrays[1::2], strict=True):
             self.add(atom, MaskedCotangent(value, mask))
@@ -68,7 +71,11 @@ class BackwardBlock:
         """Turn the cotangents of the block's outputs into those of its inputs, and undo the restored writes."""
         if self.plan.parent is not None:
             self._pop_values()
-        for position, equation in reversed(list(enumerate(self.block.program.equations))):
+        self._sweep(len(self.block.program.equations))
+
+    def _sweep(self, stop: int) -> None:
+        """Handle the equations before position `stop`, from the last to the first."""
+        for position, equation in reversed(list(enumerate(self.block.program.equations[:stop]))):
             op = equation.op
             if position in self.plan.reversed_positions:
                 (self._reverse_loop if isinstance(op, Loop) else self._reverse_branch)(position, equation)
@@ -79,6 +86,40 @@ class BackwardBlock:
                 old_part = self.values[self.plan.overwritten[position]]
                 undo = write_for(read_for(op))
                 self._restore(array, undo(self.values[equation.results[0]], old_part, *map(self._value, indices)))
+            if isinstance(op, Branch) and (masks := self._masks_that_allow_skipping(position)):
+                self._sweep_if(reduce(operator.or_, masks), position)
+                return
+
+    def _masks_that_allow_skipping(self, stop: int) -> list[Value]:
+        """Return scalar masks such that the equations before `stop` contribute nothing unless one of them is true.
+
+        That is the case after a branch that used none of their results, as when a step ends early with `continue`.
+        """
+        plan = self.plan
+        pending = [g for var, g in self.cotangents.items() if var in self.block.positions]
+        masks = [g.mask for g in pending if isinstance(g, MaskedCotangent) and not g.mask.shape]
+        inner_plans = [child for position, children in plan.children.items() if position < stop for child in children]
+        has_tape_work = any(position < stop for position in plan.overwritten) or any(
+            x.uses_tapes() for x in inner_plans
+        )
+        is_traced = all(isinstance(mask, Tracer) for mask in masks)
+        return masks if len(masks) == len(pending) and is_traced and not has_tape_work else []
+
+    def _sweep_if(self, is_needed: Value, stop: int) -> None:
+        """Like `_sweep`, in a branch that runs only if `is_needed` is true."""
+        known, pending = list(self.values), list(self.cotangents)
+        inputs = [var for var in self.block.program.inputs if var in self.block.active or var in self.cotangents]
+
+        def run_branch(sweep_stop: int, values: list[Value]) -> list[Value]:
+            known_values, groups = split_list(values, len(known))
+            inner = BackwardBlock(self.plan, dict(zip(known, known_values, strict=True)))
+            inner.set_groups(pending, groups)
+            inner._sweep(sweep_stop)
+            return inner.take_groups(inputs)
+
+        operands = [*self.values.values(), *self.take_groups(pending)]
+        branches = [partial(run_branch, 0), partial(run_branch, stop)]
+        self.set_groups(inputs, branch(branches, cast(is_needed, int64), operands))
 
     # The values of the forward pass
 
@@ -198,12 +239,7 @@ class BackwardBlock:
         count = self.values[self.plan.trip_counts[position]] if trip_count is None else scalar_value(trip_count, int64)
         arrays = [self._value(results[chain.output]) for chain in chains]
         groups = self.take_groups([*[results[n] for n in carry], *[args[n] for n in consts]])
-        has_steps = count > 0
-        masks = groups[1 : 2 * len(carry) : 2]
-        if masks and not body.uses_tapes() and all(isinstance(mask, Tracer) and not mask.shape for mask in masks):
-            # If no result of the loop was selected, as after a `continue`, the loop contributes nothing.
-            has_steps, trip_count = has_steps & reduce(operator.or_, masks), None
-        initial = [has_steps, count, *arrays, *groups, *[self._value(args[n]) for n in passed]]
+        initial = [count > 0, count, *arrays, *groups, *[self._value(args[n]) for n in passed]]
         _, restored, groups = split_list(run_loop(step, initial, trip_count), 2, len(chains))
         self.add_groups([args[n] for n in carry + consts], groups)
         for chain, array in zip(chains, restored, strict=True):
@@ -230,9 +266,7 @@ class BackwardBlock:
             known = {inputs[n]: x for n, x in zip(passed, passed_values, strict=True)}
             known |= {chain.versions[-1]: arrays[restored.index(chain.output)] for chain in plan.restored_chains}
             inner = BackwardBlock(plan, known)
-            inner.cotangents.update(
-                zip([inputs[n] for n in started], map(MaskedCotangent, totals[::2], totals[1::2]), strict=True)
-            )
+            inner.set_groups([inputs[n] for n in started], totals)
             inner.add_groups([outputs[n] for n in seeded], seeds)
             inner.run()
             return [*[inner.values[inputs[n]] for n in given_back], *inner.take_groups(inputs[n] for n in wanted)]
