@@ -61,6 +61,7 @@ from wengert.core.ir.scalar import Expr, literal, select, walk
 from wengert.core.ir.verifier import check_pass
 from wengert.core.op import MultiOp
 from wengert.core.shapes import Shape
+from wengert.core.sizes.numbers import provably_at_most
 from wengert.core.values import ArrayType
 from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.loop import Loop
@@ -416,6 +417,8 @@ class _Lowering(Emitter):
         """
         dtype = x.expr.dtype
         *batch_shape, length = x.shape
+        if provably_at_most(length, 1):
+            return x
         out = self.copy_to_buffer(LazyArray(x.expr.cast(accumulation_dtype(dtype)), x.shape), will_be_modified=True)
         # The last loop advances by a dynamic offset instead of a stride, which forces its iterations to run in order.
         previous = Access(out, 0, (*dense_access(out, x.shape).strides[:-1], 0))

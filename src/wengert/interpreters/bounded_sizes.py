@@ -20,6 +20,7 @@ from wengert.core.sizes.numbers import Size, bounds, from_symbol, is_bounded, pr
 from wengert.core.sizes.polynomials import Symbol
 from wengert.core.sizes.substitution import map_sizes, symbols_of
 from wengert.core.values import Tracer, Value, unwrapped
+from wengert.interpreters.dense_masks import MaskUses, without_selections
 from wengert.interpreters.guards import MAX_SIZE_EXPRESSION_DEPTH, GuardingInterpreter, size_arithmetic
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops import elementwise as ew
@@ -47,6 +48,7 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
         self._formulas: dict[Atom, int] = {}
         self._unknowns: list[Var] = []  # The integers whose formula is a symbol of their own.
         self._lengths: list[tuple[int, Symbol]] = []  # The key and the symbol of each bounded size.
+        self._masks: dict[Symbol, MaskUses] = {}  # By the symbol for the number of true elements.
 
     def _refuse(self) -> NoReturn:
         raise self.unreadable_error(
@@ -159,6 +161,14 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
         self.add_equation(BoundedSize(self.sizes.abstract[symbol], capacity), (operand,), [operand.type])
         return from_symbol(symbol)
 
+    def note_mask(self, mask: Value, total: Value, indices: Sequence[Value]) -> None:
+        count = self.formula_of(total)
+        for key, symbol in self._lengths:
+            if provably_equal(key, count):  # Equal keys mean that the masks are computed alike.
+                uses = self._masks.setdefault(symbol, MaskUses(self.atom(unwrapped(mask)), []))
+                if provably_equal(mask.shape, uses.mask.type.shape):
+                    uses.indices.append(tuple(self.atom(unwrapped(x)) for x in indices))
+
     def finish(self, outputs: Sequence[Value]) -> Program:
         if not self.sizes.stages:
             return super().finish(outputs)
@@ -173,6 +183,9 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
             else:
                 self.equations.append(equation)
         program = super().finish(outputs)
+        for symbol, uses in reversed(self._masks.items()):  # A later mask may select from an earlier selection.
+            if symbol not in self.sizes.demanded_by:
+                program = without_selections(program, uses, symbol, self.sizes.abstract[symbol])
         self.sizes.make_abstract()
         return program.map_sizes(resolve)
 

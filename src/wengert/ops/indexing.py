@@ -258,20 +258,19 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
         return [np.asarray(positions, np.int64) for positions in np.nonzero(mask)]
     flat = reshape(mask, (mask.size,))
     running_count = cumsum(cast(flat, int64))
-    # `max` tells a symbol its lower bound.
-    count = max(size_from_data(Sum((0,))(cast(flat, int64)), caller, limit=mask.size), 0)
+    total = Sum((0,))(cast(flat, int64))
+    count = max(size_from_data(total, caller, limit=mask.size), 0)  # `max` tells a symbol its lower bound.
     slots = mask.size if is_bounded(count) else count
     # Each true element writes its index to the next slot. False elements all write to one extra slot, which is cut off.
     flat_indices = Scatter(1)(
         broadcast_scalar((slots + 1,), 0, int64), Iota(flat.shape)(flat), where(flat, running_count - 1, slots)
     )
     flat_indices = slice_axis(flat_indices, 0, 0, count)
-    if mask.ndim == 1:
-        return [flat_indices]
-    strides = row_major_strides(mask.shape)
-    return [
-        remainder(floor_divide(flat_indices, stride), size) for stride, size in zip(strides, mask.shape, strict=True)
-    ]
+    axes = zip(row_major_strides(mask.shape), mask.shape, strict=True)
+    indices = [flat_indices] if mask.ndim == 1 else [remainder(floor_divide(flat_indices, s), n) for s, n in axes]
+    if (body := body_of(mask)) is not None:
+        body.note_mask(mask, total, indices)
+    return indices
 
 
 def _check_mask(mask_shape: Shape, shape: Shape, axis: int) -> None:

@@ -1,6 +1,7 @@
 """Slices whose bounds the body of a loop or a branch computes, as in `x[i : i + k]` or `x[:i]`."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from wengert.core.dtypes import int64
@@ -36,6 +37,10 @@ class BodyStager(Stager):
 
     def size_at_most(self, length: Value, limit: int) -> int:
         """Return the int64 scalar `length` as a size. The caller knows that it lies from 0 to `limit`."""
+        raise NotImplementedError
+
+    def note_mask(self, mask: Value, total: Value, indices: Sequence[Value]) -> None:
+        """Record that `mask` has `total` true elements, at `indices`."""
         raise NotImplementedError
 
     def capacity_of(self, formula: int) -> int | None:

@@ -92,6 +92,23 @@ def masks(xp, loop, a):
     loop(0, 3, step)
 
 
+def dense_masks(xp, loop, a):
+    def step(i):
+        large = a > 0.3 * (i + 1)
+        a[large] = xp.sqrt(a[large] - 0.3 * (i + 1)) + a.T[large] * a[0, 0] / 8  # The root is NaN outside the mask.
+        a[i, i] += a[a > 0.5].mean() + a[a > 0.5].std() + (a[a > 99] * 2).sum()
+
+    loop(0, 3, step)
+
+
+def two_masks(xp, loop, a):
+    def step(i):
+        small = a < 0.3 * (i + 1)
+        a[small] += a[small.T]
+
+    loop(0, 2, step)
+
+
 def sizes_as_numbers(xp, loop, a):
     def step(i):
         head = a[i, :i]
@@ -101,7 +118,7 @@ def sizes_as_numbers(xp, loop, a):
 
 
 PROGRAMS = [cholesky, masks, elimination, slice_of_the_outer_loop, reversed_prefix, sparse_rows, windows]
-PROGRAMS += [sizes_as_numbers]
+PROGRAMS += [sizes_as_numbers, dense_masks, two_masks]
 
 
 def run(program, xp, loop, a):
@@ -146,7 +163,7 @@ def test_reverse_mode(program, compile):
     assert_allclose(np.vdot(np.asarray(gradient), A.T), np.vdot(difference_quotient(program, A.T), A), rtol=1e-6)
 
 
-@pytest.mark.parametrize("program", sample_cases([elimination, sparse_rows, reversed_prefix, sizes_as_numbers], 4))
+@pytest.mark.parametrize("program", sample_cases([elimination, sparse_rows, reversed_prefix, dense_masks], 4))
 def test_batches_with_equal_lengths(program):
     assert_allclose(wg.vmap(traced(program))(wnp.asarray([A, A.T])), [expected(program), expected(program, A.T)])
 
@@ -173,6 +190,7 @@ def count_sizes(f, *args):
 
 def test_lengths_are_static_or_shared_where_that_is_known():
     assert count_sizes(traced(windows), wnp.asarray(A)) == 0
+    assert count_sizes(traced(dense_masks), wnp.asarray(A)) == 0
     assert count_sizes(traced(elimination), wnp.asarray(A)) == 1
 
 
