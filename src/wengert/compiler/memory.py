@@ -10,6 +10,7 @@ from functools import cache
 from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
     STEP_DATAFLOW,
+    BindSize,
     BoundsCheckStep,
     Buffer,
     Conditional,
@@ -31,6 +32,8 @@ from wengert.core.sizes.numbers import estimate, is_symbolic, provably_at_most
 from wengert.core.sizes.polynomials import FactorValues
 
 ALIGNMENT = 64  # In bytes: a cache line, and the widest vector register.
+
+_FallibleStep = BoundsCheckStep | HostCall | WhileLoop | TapeStep | BindSize
 
 
 def _reserved_bytes(buffer: Buffer, capacities: Capacities) -> int:
@@ -134,11 +137,13 @@ def safe_in_place_updates(plan: Plan, updates: Mapping[int, int]) -> dict[int, i
     last_read = last_uses(map(STEP_DATAFLOW.reads, plan.steps))
     first_write: dict[Buffer, int] = {}
     last_fallible = -1
+    has_bounded_sizes = False
     for position, step in enumerate(plan.steps):
         for buffer in STEP_DATAFLOW.writes(step):
             first_write.setdefault(buffer, position)
-        # Any loop can fail, because Ctrl-C interrupts it. A push can run out of memory.
-        if any(isinstance(x, BoundsCheckStep | HostCall | WhileLoop | TapeStep) for x in walk_steps([step])):
+        # Ctrl-C interrupts any loop, and any step that asks Python about a bounded size. A push can run out of memory.
+        has_bounded_sizes |= isinstance(step, BindSize)
+        if has_bounded_sizes or any(isinstance(x, _FallibleStep) for x in walk_steps([step])):
             last_fallible = position
 
     def is_safe(output: Buffer, input: Buffer) -> bool:

@@ -103,10 +103,11 @@ def _constant_result(equation: Equation, args: Sequence[Constant]) -> Constant:
         case Elementwise() if op is where:
             return _common(args[1:]) if args[0] is None else args[1 if args[0] else 2]
         case Elementwise() if op is not ew.pow:  # NumPy raises for some powers, which the program may never reach.
-            if all(x is not None for x in args):
-                return np.asarray(no_fp_warnings().run(op.evaluate, *args), results[0].type.dtype)
+            known = [x for x in args if x is not None]
+            if len(known) == len(args):
+                return np.asarray(no_fp_warnings().run(op.evaluate, *known), results[0].type.dtype)
             if is_bool and op in _DECIDING_VALUES:
-                return next((x for x in args if x is not None and x == _DECIDING_VALUES[op]), None)
+                return next((x for x in known if x == _DECIDING_VALUES[op]), None)
     return None
 
 

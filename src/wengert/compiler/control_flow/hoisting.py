@@ -74,7 +74,7 @@ def _worth_hoisting(body: Program, invariant: dict[Var, Equation]) -> list[Var]:
         else:
             costly.add(var)
 
-    hoisted = []
+    hoisted: list[Var] = []
     read_whole = set(body.outputs)
     for op, args, results in reversed(body.equations):
         is_inlined = isinstance(op, Elementwise | _FREE_OPS) and results[0] in invariant
