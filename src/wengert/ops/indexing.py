@@ -202,6 +202,13 @@ _CACHEABLE_BOUNDS = frozenset([int, type(None)])
 
 @lru_cache(1024)
 def _cached_selection(shape: Shape, *parts: int | tuple[int | None, ...]) -> Selection:
+    # A long loop over `x[i]` never repeats an index. Moving the selection of `x[0]` is much quicker than building one.
+    in_range = [part for part, size in zip(parts, shape, strict=False) if type(part) is int and 0 <= part < size]
+    if len(in_range) == len(parts) and any(in_range):
+        moved = object.__new__(Selection)
+        vars(moved).update(vars(_cached_selection(shape, *[0] * len(parts))))
+        moved.window = (*in_range, *moved.window[len(parts) :])
+        return moved
     return Selection(shape, [slice(*part) if isinstance(part, tuple) else part for part in parts])
 
 
