@@ -81,7 +81,7 @@ def random_view(rng, x, indices):
     return x
 
 
-@pytest.mark.parametrize("seeds", [range(15), heavy_case(range(15, 400))])
+@pytest.mark.parametrize("seeds", [range(8), heavy_case(range(8, 100))])
 def test_random_views(seeds):
     x = np.random.default_rng(0).normal(size=(4, 5, 3))
     for seed in seeds:

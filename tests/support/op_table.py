@@ -725,7 +725,7 @@ NOT_OPS |= {"count", "threefry", "unit_float", "bernoulli_margin", "gamma_sample
 # Only `jit` creates guards. They are tested in transforms/jit/test_python_semantics.py.
 NOT_OPS |= {"guard"}
 # Only symbolic sizes need these ops. They are tested in ops/test_symbolic_op_table.py.
-NOT_OPS |= {"linearrecurrence", "sizevalue", "fill", "definesize", "boundedsize", "from_bits"}
+NOT_OPS |= {"linearrecurrence", "sizevalue", "fill", "definesize", "boundedsize", "sizecheck", "from_bits"}
 # The op of the incomplete gamma and beta functions has the name of each function, and expands into these ops.
 NOT_OPS |= {"distributionfunction", "exp_remainder", "power_of_zero"}
 NOT_OPS |= {"foldedmatmul", "addproduct"}  # what a convolution becomes in the compiler
