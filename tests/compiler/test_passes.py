@@ -149,6 +149,7 @@ def test_large_reductions_see_every_element_and_nan(name, axis):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:jit. a Python loop")
 def test_a_very_long_chain_compiles():
     def f(x):
         for _ in range(1500):
