@@ -198,3 +198,11 @@ def test_a_signal_ends_a_short_loop_around_long_ones(is_dynamic):
             run(x)
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+
+
+def test_a_profile_shows_the_products_inside_a_loop(tmp_path):
+    run = wg.jit(lambda a: wg.fori_loop(0, 3, lambda _, x: wg.tanh(x @ a), a))
+    with wg.debug.profile() as profile:
+        run(wg.ones((40, 40)))
+    profile.save(tmp_path / "trace.json")
+    assert (tmp_path / "trace.json").read_text().count("matmul [40, 40]") == 3

@@ -14,8 +14,8 @@ from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument, immediate, run
 from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import Buffer
 from wengert.core.sizes import polynomials
-from wengert.core.sizes.numbers import Size, from_polynomial, provably_at_most
-from wengert.core.sizes.polynomials import Factor, FactorValues, Formula, Monomial, Polynomial
+from wengert.core.sizes.numbers import Size, provably_at_most
+from wengert.core.sizes.polynomials import Factor, FactorValues, Formula, Polynomial
 
 _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the stack, or in registers.
 _MAX_COPIED_SIZE = 4
@@ -59,7 +59,8 @@ class Frame:
     def integer_parameter(self, value: int) -> Register:
         """Return a parameter for an address, or for a size that is known when the call starts."""
         if value not in self._integer_parameters:
-            self._integer_parameters[value] = self.parameter(immediate(value), INT)
+            attributes = f"range(i64 0, {-(1 << 63)})" if provably_at_most(0, value) else ""
+            self._integer_parameters[value] = self.parameter(immediate(value), INT, attributes)
         return self._integer_parameters[value]
 
     # Buffers
@@ -108,26 +109,19 @@ class Frame:
     # Sizes
 
     def size(self, size: int) -> Register:
-        """Emit the evaluation of `size`. The parts without bound symbols are evaluated before the call."""
+        """Emit the evaluation of `size`. LLVM then sees how sizes are related, such as a loop's end and a check's."""
         return self._polynomial(size.polynomial) if type(size) is Size else self.f.value(size)
 
-    def _is_bound(self, factor: Factor) -> bool:
-        return not self.symbol_values.keys().isdisjoint(polynomials.symbols_in(polynomials.of_factor(factor)))
-
     def _polynomial(self, polynomial: Polynomial) -> Register:
-        coefficients: dict[Monomial, Polynomial] = {}
-        for monomial, number in polynomial:
-            bound = tuple(filter(self._is_bound, monomial))
-            term = ((tuple(factor for factor in monomial if factor not in bound), number),)
-            coefficients[bound] = polynomials.add(coefficients.get(bound, ()), term)
         total = self.f.value(0)
-        for bound, coefficient in coefficients.items():
-            value = from_polynomial(coefficient)
-            register = self.integer_parameter(value) if type(value) is Size else self.f.value(value)
-            total = reduce(operator.mul, map(self._factor, bound), register) + total
+        for monomial, coefficient in polynomial:
+            total = reduce(operator.mul, map(self._factor, monomial), self.f.value(coefficient)) + total
         return total
 
     def _factor(self, factor: Factor) -> Register:
+        size = Size(polynomials.of_factor(factor))
+        if size.symbols.isdisjoint(self.symbol_values):
+            return self.integer_parameter(size)
         if not isinstance(factor, Formula):
             return self.symbol_values[factor]
         f = self.f

@@ -66,5 +66,5 @@ def _affine_form(node: Expr, args: list[_Affine], values: dict[Buffer, _Affine])
             factor, form = (a[1], b) if a.keys() == {1} else (b[1], a)
             return {term: factor * coefficient for term, coefficient in form.items()}
         case "where", [_, dict(a), dict(b)] if _variable_part(a) == _variable_part(b):  # As for a negative index.
-            return {node: 1, **_variable_part(a)}
+            return dict([(node, 1), *_variable_part(a).items()])
     return None
