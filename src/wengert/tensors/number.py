@@ -9,6 +9,8 @@ from __future__ import annotations
 import typing
 from typing import Self
 
+import numpy as np
+
 from wengert.core.dtypes import SCALAR_DTYPES, float64, int64
 from wengert.core.sizes.numbers import Size
 from wengert.core.values import Tracer, Value
@@ -64,6 +66,8 @@ class TracedNumber(WeakScalar):
         """Apply a binary operator. This number is one of `a` and `b`."""
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             return NOT_IMPLEMENTED  # `[x] * n` must repeat the list.
+        if a is self and isinstance(b, np.ndarray | np.generic):
+            return NOT_IMPLEMENTED  # NumPy then calls its ufunc, which promotes as it does for a Python number.
         if not (operands.is_weak(a) and operands.is_weak(b)):
             return super()._infix(op, a, b)
         if op.result_dtype is None and op not in _BITWISE:
@@ -84,7 +88,8 @@ class TracedNumber(WeakScalar):
 
     def _in_place(self, op: Elementwise, other: object) -> Self:
         """Return a new tensor, as `x += 1` does for a Python number. The result need not be of this class."""
-        return typing.cast("Self", self._infix(op, self, other))
+        follows_numpy = isinstance(other, Tensor) and other._follows_numpy
+        return typing.cast("Self", (typing.cast("Tensor", other) if follows_numpy else self)._infix(op, self, other))
 
 
 def as_traced_number(x: object) -> TracedNumber:

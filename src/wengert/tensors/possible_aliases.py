@@ -36,13 +36,13 @@ class Outdated(Suspension):
 class PossibleAliases:
     """The pairs of cells of one frame that may be the same. All cells here hold their own values, and are no views.
 
-    Args:
-        captured: The ids of the cells that stand for tensors outside the frame. These cannot be outdated, because the
-            frame does not see their later uses.
+    Attributes:
+        protected: The ids of the cells that cannot be outdated, because they stand for tensors outside the frame, whose
+            later uses the frame does not see.
     """
 
-    def __init__(self, captured: Container[int]) -> None:
-        self._captured = captured
+    def __init__(self, protected: Container[object]) -> None:
+        self.protected = protected
         # By the id of a cell: a reference that removes the entry, and the cell's possible aliases with their causes.
         self._entries: dict[int, tuple[weakref.ref[Cell], list[tuple[weakref.ref[Cell], Hashable]]]] = {}
 
@@ -75,7 +75,7 @@ class PossibleAliases:
             self.outdate(other, statement)
 
     def outdate(self, cell: Cell, statement: Hashable) -> None:
-        if id(cell) in self._captured:
+        if id(cell) in self.protected:
             raise AliasConflict(statement)
         invalidate_views(cell)
         cell._tag = Outdated(tag_of(cell), statement)

@@ -375,14 +375,39 @@ def only_the_first_step_writes_to_the_argument(x):
 @compiled
 def a_number_and_its_copy(x):
     total, changes = 0.0, 0.0
-    for v in wnp.asarray(x):
+    for v in wnp.array(x):
         old = total
         total += v
         changes = changes + abs(total - old)
     return changes
 
 
-@unrolled("`total` may be")
+@compiled
+def updates_of_scalars_that_start_as_numbers(x):
+    best, level = 0.0, 1.0
+    for i in range(len(x)):
+        total = 0.0
+        for j in range(i):
+            total += x[j]
+        if total > best:
+            best = total
+        if x[i] < -1:
+            continue
+        if x[i] < 0:
+            level = level * x[i]
+        level += 1
+    return best, level
+
+
+@unrolled("two names")
+def a_copy_of_what_may_be_a_number(x):
+    a = x[1] if x[0] > 0 else 2.0
+    b = a
+    a += 1
+    return a, b
+
+
+@unrolled("two names")
 def a_tensor_and_its_second_name(x):
     total, changes = 0.0, 0.0
     for v in x:

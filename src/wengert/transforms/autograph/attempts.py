@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar, cast
 
 from wengert.core.values import Value, unwrapped
@@ -12,7 +12,7 @@ from wengert.ops import pointwise
 from wengert.tensors import reading
 from wengert.tensors.cell import Cell, root_of
 from wengert.tensors.frames import thread_state
-from wengert.tensors.possible_aliases import AliasConflict, Outdated
+from wengert.tensors.possible_aliases import AliasConflict, Outdated, PossibleAliases
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.python_state import PythonState
 from wengert.transforms.autograph.variables import (
@@ -27,8 +27,8 @@ from wengert.transforms.autograph.variables import (
     walk,
 )
 from wengert.transforms.bodies import State, TracedBody, has_aliased_write
-from wengert.transforms.jit import control_plan, reports
-from wengert.transforms.jit.control_plan import ControlPlan
+from wengert.transforms.jit import reports
+from wengert.transforms.jit.control_plan import current_plan
 
 T = TypeVar("T")
 Commit = Callable[[], T]  # Gives the variables and the written tensors their values after a staged statement.
@@ -43,11 +43,6 @@ class NotWorthStagingError(Exception):
 
 class _AliasedWriteError(Exception):
     """A block writes to a tensor that it also reaches through a view from outside."""
-
-
-def current_plan() -> ControlPlan:
-    """Return the plan of the running trace. Converted code that has outlived its trace gets a blank one."""
-    return control_plan.current.plan or ControlPlan()
 
 
 def is_traced(x: object) -> bool:
@@ -176,6 +171,7 @@ class TracedBlock:
         body: Its program, which returns every tensor in `outputs`.
         outputs: The values that the variables had at its end.
         arguments: The tensors that `run` was given.
+        outdated: The cells from outside that it leaves outdated (see `possible_aliases.py`), each with the cause.
         written: The positions of the arguments that it may write to.
     """
 
@@ -187,6 +183,7 @@ class TracedBlock:
             change = attempt.roll_back()
         if change is not None:
             raise UnstageableError(change)
+        self._check_outdated_cells_are_unshared()
         containers = [x for value in self.outputs.values() for x in walk(value) if type(x) in (list, dict)]
         self.new_containers = {id(x) for x in containers if not attempt.python_state.has_seen(x)}
         if len(set(map(id, containers))) < len(containers):
@@ -195,6 +192,8 @@ class TracedBlock:
     def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
         frame, old_values = thread_state.frame, [x._value for x in arguments]
         cast("GuardingInterpreter", frame.level).on_check = current_plan().note_check
+        if not arguments:  # A branch runs once, so it may outdate a cell from outside. A loop would use the cell again.
+            frame.possible_aliases = PossibleAliases(protected=())
         self.arguments, self.outputs = arguments, self._run(arguments)
         self.written = {
             n for n, x in enumerate(arguments) if x._value is not old_values[n] or isinstance(x._tag, Outdated)
@@ -203,7 +202,19 @@ class TracedBlock:
         self._positions = {key: position for position, key in enumerate(tensors)}
         self._aliases = {key: aliases_of(x) for key, x in tensors.items() if is_mutable(x)}
         self._originals = {key: capture.original for key, capture in frame.captures.items()}
+        self.outdated: list[tuple[Cell, Hashable]] = []
+        for capture in frame.captures.values():
+            if isinstance(tag := capture.proxy._tag, Outdated):
+                self.outdated.append((capture.original, tag.statement))
+                capture.proxy._tag = frame.tag
         return list(tensors.values())
+
+    def _check_outdated_cells_are_unshared(self) -> None:
+        """The block must not have reached the elements of an outdated cell through another captured tensor."""
+        for cell, statement in self.outdated:
+            roots = set(map(id, aliases_of(cell)))
+            if any(x is not cell and id(root_of(x)) in roots for x in self.body.cells):
+                raise AliasConflict(statement)
 
     def sources(self, leaf: object) -> tuple[list[Cell], list[Cell]]:
         """Return the cells that may hold the elements of an output: those outside the block, and those inside."""

@@ -27,7 +27,6 @@ from wengert.transforms.autograph.attempts import (
     TracedBlock,
     aliases_of,
     can_guard,
-    current_plan,
     is_traced,
 )
 from wengert.transforms.autograph.sites import EXIT, RUNNING, VALUE, Site
@@ -43,6 +42,7 @@ from wengert.transforms.autograph.variables import (
     walk,
 )
 from wengert.transforms.bodies import StateLayout
+from wengert.transforms.jit.control_plan import current_plan
 from wengert.utils.source_info import user_line
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
             return _replace_by_check(error, cast("Tensor", is_taken), other)
     first, second = traced
     attempt.check_aliased_writes(first, second)
-    templates = {name: merge(x, second.outputs[name], name, site) for name, x in first.outputs.items()}
+    templates = {name: merge(x, second.outputs[name], name) for name, x in first.outputs.items()}
     for name in templates:
         _check_containers_are_new(name, first, second)
 
@@ -125,9 +125,12 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
 
     def commit() -> object:
         layout.commit(carried)
-        leaves = [slot.to_leaf(value) for slot, value in zip(slots, results, strict=True)]
+        outdated = [(x, cause) for block in traced for cell, cause in block.outdated for x in aliases_of(cell)]
+        leaves = [slot.to_leaf(value, site) for slot, value in zip(slots, results, strict=True)]
         for block in traced:
             link_aliases(site, leaves, [block.sources(leaf) for leaf in block.leaves(templates)])
+        for cell, cause in outdated:
+            thread_state.frame.track_aliases().outdate(cell, cause)
         values = cast("Values", fill(templates, iter(leaves)))
         variables.assign(values)
         return values[VALUE]
@@ -203,9 +206,8 @@ def select(condition: Condition, a: T, b: T) -> T:
         if statement not in plan.python_only and not (plan.unrolling_reason and can_guard(condition)):
             plan.has_staged = True
             (slot,) = slots
-            result = slot.to_leaf(
-                pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
-            )
+            chosen = pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
+            result = slot.to_leaf(chosen, statement)
             outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
             link_aliases(statement, [result], [(outside, [])])
             return cast("T", result)

@@ -13,14 +13,13 @@ from wengert.interpreters.batching import BatchInterpreter
 from wengert.tensors.frames import thread_state
 from wengert.tensors.possible_aliases import AliasConflict
 from wengert.transforms.autograph import conversion
-from wengert.transforms.autograph.attempts import current_plan
 from wengert.transforms.autograph.builtin_functions import TRACED_FORMS
 from wengert.transforms.autograph.source import MissingSourceError, UnconvertibleError
 from wengert.transforms.autograph.variables import cell_contents
 from wengert.transforms.calling import wraps
 from wengert.transforms.jit import control_plan
 from wengert.transforms.jit.compiled import Compiled
-from wengert.transforms.jit.control_plan import ControlPlan, alias_conflict_error
+from wengert.transforms.jit.control_plan import ControlPlan, alias_conflict_error, current_plan
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 from wengert.utils.source_info import api_boundary, warn

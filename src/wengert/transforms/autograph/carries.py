@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from itertools import repeat
 from typing import cast
 
 from wengert.core.dtypes import bool_, int64
@@ -24,7 +25,6 @@ from wengert.transforms.autograph.attempts import (
     NotWorthStagingError,
     TracedBlock,
     aliases_of,
-    current_plan,
 )
 from wengert.transforms.autograph.branches import Condition, link_aliases
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, VALUE
@@ -44,6 +44,7 @@ from wengert.transforms.autograph.variables import (
     with_parts,
 )
 from wengert.transforms.bodies import State, StateLayout
+from wengert.transforms.jit.control_plan import current_plan
 
 _MAX_PYTHON_STEPS = 10_000  # Python runs a loop of up to this many steps itself if no tensor is involved.
 _MAX_PERIOD = 4  # The most steps that are traced as one, so that the arrays of a swap return to their own names.
@@ -82,8 +83,10 @@ class StagedLoop:
     def _first_guess(self, name: str, value: object) -> object:
         if isinstance(value, tuple) and (parts := parts_of(value)) is not None:
             return with_parts(value, [self._first_guess(name, part) for part in parts])
-        stays_same_object = name in self.site.updated and is_mutable(value)
-        return value if stays_same_object else slot_for(value) or value
+        slot = slot_for(value)
+        if slot is None or (name in self.site.updated and is_mutable(value) and not slot.may_be_number):
+            return value
+        return slot
 
     def stage(self) -> Callable[[], None]:
         block = self._trace_to_fixed_point()
@@ -91,7 +94,7 @@ class StagedLoop:
             return self._stage_in_groups(period)
         self.attempt.check_aliased_writes(block)
         self.templates = self.inputs | {
-            name: merge(self.initial[name], block.outputs[name], name, self.site)
+            name: merge(self.initial[name], block.outputs[name], name)
             for name in self.site.outputs
             if name not in self.inputs
         }
@@ -107,7 +110,7 @@ class StagedLoop:
 
         def commit() -> None:
             layout.commit(carried)
-            final = [slot.to_leaf(value) for slot, value in zip(slots, results, strict=True)]
+            final = [slot.to_leaf(value, self.site) for slot, value in zip(slots, results, strict=True)]
             final[: len(given)] = [x if same else y for x, y, same in zip(leaves, final, is_unchanged, strict=False)]
             aliases.commit(self.site, final)
             self.variables.assign(cast("Values", fill(self.templates, iter(final))))
@@ -117,8 +120,10 @@ class StagedLoop:
     # Finding the types of the carry
 
     def _trace(self) -> TracedBlock:
+        slots = slots_in(self.inputs)
+
         def run(arguments: list[Tensor]) -> Values:
-            self.given = cast("Values", fill(self.inputs, iter(arguments[1:])))
+            self.given = cast("Values", fill(self.inputs, map(Slot.mark, slots, arguments[1:], repeat(self.site))))
             contents = list(walk(self.given))
             self.variables.assign(self.given)
             item = None
@@ -130,7 +135,7 @@ class StagedLoop:
                 raise UnstageableError("it changes a list or dict that it also replaces")
             return {VALUE: goes_on} | self.variables.live_values()
 
-        return TracedBlock(self.attempt, run, [as_traced_number(0), *[slot.example for slot in slots_in(self.inputs)]])
+        return TracedBlock(self.attempt, run, [as_traced_number(0), *[slot.example for slot in slots]])
 
     def _trace_to_fixed_point(self) -> TracedBlock:
         """Trace the step until the values that come out fit the templates of those that go in.
@@ -149,7 +154,7 @@ class StagedLoop:
                 if new is given and is_mutable(old) and template is not old and name not in kept:
                     kept.add(name)  # The tensor keeps its name, so it can be written to in place.
                     changed[name] = old
-                elif (merged := merge(template, new, name, self.site)) is not template:
+                elif (merged := merge(template, new, name)) is not template:
                     changed[name] = merged
                 if (
                     any(type(x) in (list, dict) and id(x) not in block.new_containers for x in walk(new))
@@ -303,7 +308,7 @@ class _CarryAliases:
                 for outside, inside in sources
             ]
             self._final.append(holders)
-        if not self._outdated.isdisjoint(frame.captures):
+        if any(key in frame.track_aliases().protected for key in self._outdated):
             raise UnstageableError("it writes to a tensor from outside through a variable that it also rebinds")
 
     def commit(self, statement: Hashable, results: list[object]) -> None:

@@ -14,6 +14,7 @@ Names = frozenset[str]
 Targets = Mapping[int, Names]  # For each kind of exit, the variables that are live where that exit leads.
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_LEAVES = (ast.Name, ast.Constant, *SCOPES)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
 TRIES = (ast.Try, ast.TryStar)
@@ -22,12 +23,13 @@ EXIT_CODES: dict[type, int] = {ast.Continue: CONTINUE, ast.Break: BREAK, ast.Ret
 
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Yield `nodes` and their descendants, without the insides of functions and classes."""
-    for node in nodes:
-        yield node
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, ast.comprehension):  # Its target belongs to the comprehension's own scope.
-            yield from walk_scope([node.iter, *node.ifs])
-        elif not isinstance(node, SCOPES):
-            yield from walk_scope(ast.iter_child_nodes(node))
+            pending += [*node.ifs, node.iter]
+        elif not isinstance(node, _LEAVES):
+            pending += list(ast.iter_child_nodes(node))[::-1]
 
 
 def _bound_name(node: ast.AST) -> str | None:
@@ -79,29 +81,6 @@ def captured_variables(body: Sequence[ast.stmt]) -> Names:
 
 
 _CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "sorted")  # These exhaust a generator at once.
-
-
-def shared_and_updated(body: Sequence[ast.stmt]) -> Names:
-    """Return the variables that an assignment such as `a = b` links, directly or not, to the target of a `+=`."""
-    nodes = list(walk_scope(body))
-    links = [
-        {*assignments(x.targets), *copied} for x in nodes if isinstance(x, ast.Assign) and (copied := _copied(x.value))
-    ]
-    links = [link for link in links if len(link) > 1]
-    updated = set(assignments(x.target for x in nodes if isinstance(x, ast.AugAssign)))
-    shared: set[str] = set()
-    while found := {name for link in links if link & (updated | shared) for name in link} - shared:
-        shared |= found
-    return frozenset(shared)
-
-
-def _copied(value: ast.expr) -> list[str]:
-    """Return the variables whose objects `value` may be or contain."""
-    if isinstance(value, ast.IfExp):
-        return _copied(value.body) + _copied(value.orelse)
-    is_choice = isinstance(value, ast.Call) and ast.unparse(value.func) in ("min", "max")
-    parts = getattr(value, "args" if is_choice else "values" if isinstance(value, ast.BoolOp) else "elts", ())
-    return [value.id] if isinstance(value, ast.Name) else [name for part in parts for name in _copied(part)]
 
 
 def declared(body: Sequence[ast.stmt], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:

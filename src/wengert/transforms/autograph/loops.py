@@ -16,12 +16,13 @@ from typing import cast
 from wengert.core.op import staging
 from wengert.tensors.frames import thread_state
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.attempts import MAX_FAILURES, Attempt, can_guard, current_plan
+from wengert.transforms.autograph.attempts import MAX_FAILURES, Attempt, can_guard
 from wengert.transforms.autograph.branches import Condition, read_condition, run_branch, select, truth
 from wengert.transforms.autograph.carries import StagedLoop
 from wengert.transforms.autograph.sites import BREAK, CONTINUE, EXIT, RETURN, RUNNING, Site
 from wengert.transforms.autograph.steps import Steps, as_steps
 from wengert.transforms.autograph.variables import Variables
+from wengert.transforms.jit.control_plan import current_plan
 from wengert.utils.source_info import warn
 
 LONG_LOOP = 1000  # Unrolling this many steps of one loop, over all its runs in a trace, gives a warning.

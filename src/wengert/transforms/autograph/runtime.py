@@ -11,7 +11,7 @@ from wengert.tensors.frames import thread_state
 from wengert.tensors.number import TracedNumber, as_traced_number
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.attempts import CALLER, current_plan, require_python
+from wengert.transforms.autograph.attempts import CALLER, require_python
 from wengert.transforms.autograph.branches import (
     Condition,
     both,
@@ -27,11 +27,13 @@ from wengert.transforms.autograph.calls import callee
 from wengert.transforms.autograph.folds import generator
 from wengert.transforms.autograph.loops import after_loop, run_for, run_while
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
-from wengert.transforms.autograph.variables import is_mutable
+from wengert.transforms.autograph.variables import before_update, is_mutable
+from wengert.transforms.jit.control_plan import current_plan
 
 __all__ = [
     "after_loop",
     "as_python",
+    "before_update",
     "both",
     "callee",
     "choose",

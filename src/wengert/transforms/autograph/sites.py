@@ -37,7 +37,6 @@ class Site:
         live_after: For each way in which a block may end, such as `RUNNING` or `BREAK`, the variables that are live.
         live_in_step: For a loop, the variables that are live at the start of a step.
         updated: The variables that it rebinds only as `x += 1` does, which leaves a tensor the same object.
-        shared: The variables that may hold the same object as another variable, on which there is such an update.
         may_continue: Whether it is a loop with a `continue` statement.
         is_tiny: Whether it is a loop over a literal `range` of a few steps, with a short body.
     """
@@ -50,7 +49,6 @@ class Site:
     live_after: Mapping[int, frozenset[str]] = field(default_factory=lambda: {RUNNING: frozenset()})
     live_in_step: frozenset[str] = frozenset()
     updated: frozenset[str] = frozenset()
-    shared: frozenset[str] = frozenset()
     may_continue: bool = False
     is_tiny: bool = False
 

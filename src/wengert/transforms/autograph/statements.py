@@ -105,7 +105,6 @@ class FunctionRewriter:
         parameters = [x.arg for x in parameters_of(function)]
         self._locals = {*parameters, *liveness.assignments(body)} - self._globals - self._nonlocals
         self._captured = liveness.captured_variables(body)
-        self._shared = liveness.shared_and_updated(body)
         nested_declarations = [x for x in ast.walk(function) if isinstance(x, ast.Nonlocal)]
         self._assigned_by_calls = self._locals & {name for x in nested_declarations for name in x.names}
 
@@ -151,10 +150,9 @@ class FunctionRewriter:
 
     def _assigned(self, nodes: Sequence[ast.AST]) -> list[str]:
         """Return the local variables that `nodes` may rebind, including the hidden ones."""
-        names = self._locals.intersection(liveness.assignments(nodes))
-        if any(isinstance(x, ast.Call) for x in walk_scope(nodes)):
+        names, kinds = self._locals.intersection(liveness.assignments(nodes)), set(map(type, walk_scope(nodes)))
+        if ast.Call in kinds:
             names |= self._assigned_by_calls
-        kinds = set(map(type, walk_scope(nodes)))
         hidden = [EXIT] * bool(kinds & liveness.EXIT_CODES.keys()) + [RESULT] * (ast.Return in kinds)
         return [*sorted(names), *[IS_BOUND + x for x in sorted(names & self._maybe_unbound)], *hidden]
 
@@ -165,7 +163,6 @@ class FunctionRewriter:
         has_exits = len(after) > 1
         site = Site("loop" if "live_in_step" in fields else "branch", self._file, node.lineno)
         site.assigned = tuple(self._mangled(self._assigned(inside)))
-        site.shared = frozenset(self._mangled(self._shared))
         site.live_before = self._live(before, EXIT, RESULT)
         site.live_after = {
             code: self._live(names, *[EXIT] * has_exits, *[RESULT] * (code == RETURN)) for code, names in after.items()
@@ -228,13 +225,14 @@ class FunctionRewriter:
             return []
         if isinstance(node, ast.AnnAssign):  # A `nonlocal` variable cannot be annotated.
             return self._statement(ast.copy_location(ast.Assign([node.target], node.value), node)) if node.value else []
-        checks: list[ast.stmt] = []
+        preparations: list[ast.stmt] = []
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            checks = [ast.Expr(self._expressions.bound_check(x)) for x in {node.target.id} & self._maybe_unbound]
+            preparations = [ast.Expr(self._expressions.bound_check(x)) for x in {node.target.id} & self._maybe_unbound]
+            preparations.append(_assign(node.target.id, call_runtime("before_update", load(node.target.id))))
         rewrite(node)
         if isinstance(node, ast.Raise) and node.exc is not None:
             node.exc = ast.copy_location(call_runtime("note_raise", node.exc), node.exc)
-        return [*_located(checks, node), node, *_located(self._mark_bound([node]), node)]
+        return [*_located(preparations, node), node, *_located(self._mark_bound([node]), node)]
 
     def _if(self, node: ast.If) -> list[ast.stmt]:
         inside, live = [*node.body, *node.orelse], self._liveness

@@ -18,8 +18,9 @@ from wengert.tensors.number import TracedNumber, as_traced_number
 from wengert.tensors.numpy_tensor import NumPyTensor
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.attempts import CALLER, current_plan, is_traced
+from wengert.transforms.autograph.attempts import CALLER, is_traced
 from wengert.transforms.autograph.branches import Condition, select, truth
+from wengert.transforms.jit.control_plan import current_plan
 
 
 class _ArrayCopy(NumPyTensor):

@@ -7,9 +7,9 @@ either an object that all paths agree on, or a `Slot` for a tensor that the op c
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -20,13 +20,15 @@ from wengert.core.values import Tracer, Value, format_type
 from wengert.ops.linear import broadcast_scalar
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import TracedNumber, as_tensor_or_number
-from wengert.tensors.numpy_tensor import NumPyScalar
+from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor
 from wengert.tensors.operands import to_value
 from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, Site, describe_variable
+from wengert.transforms.jit.control_plan import current_plan
 from wengert.utils.holder_adapters import ATOMIC_TYPES
 
+T = TypeVar("T")
 UNBOUND = object()  # The value of a variable that has none, or whose value will not be read.
 Values = dict[str, object]  # By the name of the variable.
 
@@ -92,12 +94,24 @@ class Variables:
 
 
 class Slot:
-    """Stands for a tensor with the shape, dtype and class of `example`."""
+    """Stands for a tensor with the shape, dtype and class of `example`.
 
-    def __init__(self, example: Tensor) -> None:
+    Attributes:
+        may_be_number: Whether a path has an immutable number where the slot has a mutable tensor. `x += 1` changes a
+            tensor for all its names, but a number for only one, so `before_update` has to know.
+    """
+
+    def __init__(self, example: Tensor, may_be_number: bool = False) -> None:
         self.example = example
         self.shape, self.dtype = example.shape, example._value.dtype
         self.is_weak = example._weak_dtype is not None
+        self.may_be_number = may_be_number or id(example) in current_plan().possible_numbers
+
+    def mark(self, leaf: T, statement: Hashable) -> T:
+        """Return `leaf`, which `statement` has made for this slot, after noting whether it may stand for a number."""
+        if self.may_be_number:
+            current_plan().possible_numbers[id(leaf)] = leaf, statement
+        return leaf
 
     def __repr__(self) -> str:
         number = f"a Python {type(self.dtype.type().item()).__name__}"
@@ -109,15 +123,26 @@ class Slot:
             return broadcast_scalar(self.shape, 0, self.dtype)
         return to_value(leaf, "autograph", self.dtype)
 
-    def to_leaf(self, value: Value) -> object:
+    def to_leaf(self, value: Value, statement: Hashable) -> object:
         """Return the object that a variable gets for a result of the op. A number that is known is a Python number."""
         if isinstance(self.example, TracedNumber) and not isinstance(value, Tracer):
             return np.asarray(value).item()
-        return self.example._new_like(value, thread_state.frame.tag)
+        return self.mark(self.example._new_like(value, thread_state.frame.tag), statement)
 
 
 def is_mutable(x: object) -> bool:
     return isinstance(x, Tensor) and not isinstance(x, TracedNumber | NumPyScalar)
+
+
+def before_update(x: object) -> object:
+    """Return the object to which `x += y` is applied. If `x` may be a number, no other name may go on using it."""
+    if (entry := current_plan().possible_numbers.get(id(x))) is None:
+        return x
+    frame, tensor, statement = thread_state.frame, cast("Tensor", x), entry[1]
+    copy, cell = Slot(tensor).mark(tensor.clone(), statement), frame.resolve(tensor)
+    frame.track_aliases().note_write(cell)
+    frame.track_aliases().outdate(cell, statement)
+    return copy
 
 
 def slot_for(x: object) -> Slot | None:
@@ -174,7 +199,7 @@ def fill(template: object, leaves: Iterator[object]) -> object:
     return with_parts(template, [fill(x, leaves) for x in parts_of(template) or ()]) if slots_in(template) else template
 
 
-def merge(a: object, b: object, name: str, site: Site | None = None) -> object:
+def merge(a: object, b: object, name: str) -> object:
     """Return a template for the variable `name`, which is `a` on one path and `b` on another. `a` may be a template.
 
     The result is `a` itself if `a` already covers `b`.
@@ -186,13 +211,12 @@ def merge(a: object, b: object, name: str, site: Site | None = None) -> object:
     first, second = slot_for(a), slot_for(b)
     parts, others = parts_of(a), parts_of(b)
     if first is not None and second is not None:
-        merged = _merge_slots(first, second)
-        # `x += 1` changes a tensor for all its names, but a number for one name, so the two must not be confused.
-        changes_kind = is_mutable(first.example) != is_mutable(second.example)
-        if merged is not None and not (changes_kind and site is not None and name in site.shared):
-            return merged
+        if (merged := _merge_slots(first, second)) is not None:
+            has_number = any(x.may_be_number or not is_mutable(x.example) for x in (first, second))
+            is_covered = merged.may_be_number or not (has_number and is_mutable(merged.example))
+            return merged if is_covered else Slot(merged.example, may_be_number=True)
     elif parts is not None and others is not None and _structure_of(a) == _structure_of(b):
-        return _with_changed_parts(a, [merge(x, y, name, site) for x, y in zip(parts, others, strict=True)])
+        return _with_changed_parts(a, [merge(x, y, name) for x, y in zip(parts, others, strict=True)])
     raise UnstageableError(f"{describe_variable(name)} may be {_describe(first or a)} or {_describe(second or b)}")
 
 
@@ -240,4 +264,9 @@ def _merge_slots(a: Slot, b: Slot) -> Slot | None:
         return tensor if _KINDS.index(kind) >= _KINDS.index(number.dtype.kind) and not may_wrap else None
     if a.dtype != b.dtype or a.example._is_key != b.example._is_key:
         return None
-    return b if b.example._follows_numpy and not a.example._follows_numpy else a
+    if a.example._follows_numpy == b.example._follows_numpy:
+        return b if is_mutable(b.example) and not is_mutable(a.example) else a
+    with_numpy_rules = a if a.example._follows_numpy else b
+    if is_mutable(with_numpy_rules.example):
+        return with_numpy_rules
+    return Slot(NumPyTensor._new(with_numpy_rules.example._value, thread_state.frame.tag))

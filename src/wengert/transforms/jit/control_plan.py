@@ -65,6 +65,7 @@ class ControlPlan:
         python_steps: By loop, the number of steps that have been unrolled.
         carry_types: The types that the carry of a loop has reached, by the loop and the types that it started from.
         array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
+        possible_numbers: By its id, each tensor that stands for a number on some paths, and the statement that made it.
         open_tries: The number of running `try` blocks that have handlers.
         raised: The exception of the latest `raise` statement.
     """
@@ -81,6 +82,7 @@ class ControlPlan:
         self.python_steps: Counter[Hashable] = Counter()
         self.carry_types: dict[Hashable, Mapping[str, object]] = {}
         self.array_copies: dict[int, np.ndarray] = {}
+        self.possible_numbers: dict[int, tuple[object, Hashable]] = {}
         self.open_tries = 0
         self.raised: object = None
         self._check_lines: dict[tuple[type[Exception], str], dict[SourceLocation, None]] = {}
@@ -121,3 +123,8 @@ def following(plan: ControlPlan, converter: Converter | None = None) -> Iterator
         yield
     finally:
         current.plan, current.converter = outer
+
+
+def current_plan() -> ControlPlan:
+    """Return the plan of the running trace. Converted code that has outlived its trace gets a blank one."""
+    return current.plan or ControlPlan()
