@@ -65,6 +65,7 @@ nav:
       - numpy.md
       - derivatives.md
       - jit.md
+      - loops.md
       - sizes.md
       - debugging.md
       - equations.md

@@ -28,8 +28,8 @@ from wengert.ops.transfer import move
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import Cell
 from wengert.tensors.frames import thread_state
+from wengert.tensors.number import TracedNumber
 from wengert.tensors.numpy_tensor import as_class, follows_numpy
-from wengert.tensors.python_number import PythonNumber
 from wengert.tensors.tensor import Tensor, wrap
 from wengert.utils import bytecode
 from wengert.utils.packages import callers, module_of, package_of
@@ -90,7 +90,8 @@ def call_by_name(name: str, args: Sequence[object], kwargs: Mapping[str, object]
 def _call(f: Function, args: Sequence[object], kwargs: Mapping[str, object], leaves: Sequence[object]) -> object:
     """Call `f`. Its results keep NumPy's rules for later operators only if its arguments have those rules."""
     result = f(*args, **kwargs)
-    if follows_numpy(leaves):
+    # On Python numbers alone, eager code gets a NumPy array, so traced numbers must give NumPy's rules too.
+    if follows_numpy(leaves) or {isinstance(x, TracedNumber) for x in leaves if isinstance(x, Cell)} == {True}:
         return result
     return map_tensors(lambda x: x if any(x is leaf for leaf in leaves) else as_class(x, Tensor), result)
 
@@ -129,7 +130,7 @@ def _find_equivalent(
 
 def _is_operator_on_plain_tensor(cells: Sequence[Cell]) -> bool:
     """Return whether NumPy makes this call for `array * tensor` or the like, which must agree with `tensor * array`."""
-    has_plain_tensor = any(not x._follows_numpy and not isinstance(x, PythonNumber) for x in cells)
+    has_plain_tensor = any(not x._follows_numpy and not isinstance(x, TracedNumber) for x in cells)
     return has_plain_tensor and bytecode.running_operator(next(callers())) is not None
 
 

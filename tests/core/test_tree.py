@@ -125,3 +125,11 @@ def test_trees_may_be_200_deep(transform):
     for tree in (nested(210), cycle):
         with pytest.raises(ValueError, match="more than 200 deep"):
             f(tree)
+
+
+def test_a_body_may_import_a_module_that_registers_a_container():
+    def body(_, carry):
+        wg.tree.register(type("Late", (), {}), lambda _: ((), None), lambda *_: None)
+        return carry + 1
+
+    assert wg.fori_loop(0, 3, body, 0) == 3

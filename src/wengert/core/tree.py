@@ -158,7 +158,9 @@ LEAF = Structure()
 
 def _register_kind(cls: type[T], kind: Kind[T, MetaT]) -> None:
     _registered[cls] = cast("_AnyKind", kind)
-    _kinds.clear()
+    # Structures compare kinds by identity, and an import may register a class while a transform holds a structure.
+    for known in [x for x in list(_kinds) if cls in x.__mro__]:
+        del _kinds[known]
 
 
 def register(

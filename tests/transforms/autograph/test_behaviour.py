@@ -131,6 +131,16 @@ def test_a_loop_over_plain_numbers_stays_python_but_not_for_other_callers():
     assert program_text(lambda x: (triple(1, 70) // 3**69) * triple(x, 9), wg.ones(2)).count("scan{") == 1
 
 
+def test_the_counter_keeps_numpys_precision():
+    def f(x):
+        total = 0.0
+        for i in range(9):
+            total += (i * np.arange(3) / 7).sum()
+        return total
+
+    assert_close(wg.jit(wg.autograph(f))(wg.ones(1)), f(None), 1e-14)
+
+
 # Guards
 
 

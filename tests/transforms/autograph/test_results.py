@@ -253,6 +253,16 @@ def numpy_arrays(x):
     return total
 
 
+@compiled
+def slices_that_grow(x):
+    for i in range(len(x)):
+        part = x[:i]
+        if len(part) > 1 and part.shape[0] < 5:
+            x[i] += part.sum() / len(part)
+        for v in reversed(part):
+            x[0] += 0.1 * v
+
+
 # Python's numbers and builtins
 
 

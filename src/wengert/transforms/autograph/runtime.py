@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from wengert.core.sizes.numbers import Size, Symbolic, resolve
+from wengert.core.sizes.numbers import Size, Symbolic, is_bounded
 from wengert.ops.gathering import raise_if_any
 from wengert.tensors.frames import thread_state
 from wengert.tensors.number import TracedNumber, as_traced_number
@@ -72,14 +72,19 @@ def indexable(x: object) -> object:
 
 def comparable(x: object) -> object:
     """Return `x` for a comparison. The length of a slice that changes from step to step becomes a traced number."""
-    size = resolve(x)
-    return as_traced_number(size) if isinstance(size, Size) and size.scope is None else x
+    return as_traced_number(x) if isinstance(x, Size) and is_bounded(x) else x
+
+
+def _require_known_type(x: object) -> None:
+    if id(x) in current_plan().possible_numbers:
+        require_python("it asks for the type of a value that is a number on one path and a tensor on another")
 
 
 def type_example(f: object, x: object) -> object:
     """Return the first argument for `f`. If `f` asks for the type, a real number replaces a traced or symbolic one."""
     if not any(f is builtin for builtin in (type, isinstance, hasattr)):
         return x
+    _require_known_type(x)
     if isinstance(x, TracedNumber):
         return x._value.dtype.type().item()
     return x._python_type() if isinstance(x, Symbolic) else x
@@ -88,6 +93,7 @@ def type_example(f: object, x: object) -> object:
 def is_same(a: object, b: object) -> bool:
     """Return `a is b`. A staged statement copies the tensors that it hands on, and makes a traced value of a bool."""
     if isinstance(a, bool) or isinstance(b, bool):
+        _require_known_type(b if isinstance(a, bool) else a)
         return as_python(a) is as_python(b)
     if a is not b and isinstance(a, Tensor) and isinstance(b, Tensor) and is_mutable(a) and is_mutable(b):
         require_python("it compares tensors with `is`")
