@@ -158,9 +158,8 @@ LEAF = Structure()
 
 def _register_kind(cls: type[T], kind: Kind[T, MetaT]) -> None:
     _registered[cls] = cast("_AnyKind", kind)
-    # Structures compare kinds by identity, and an import may register a class while a transform holds a structure.
-    for known in [x for x in list(_kinds) if cls in x.__mro__]:
-        del _kinds[known]
+    # The other classes keep their kinds, which the structures in a running transform compare by identity.
+    _kinds.pop(cls, None)
 
 
 def register(

@@ -560,6 +560,9 @@ def draws_from_generators(x):
         x[i] += first.normal()
     for i in range(len(x)):
         x[i] += second.random()
+    third = np.random.RandomState(0)
+    for i in range(len(x)):
+        x[i] += third.normal()
 
 
 @unrolled("`numbers`")

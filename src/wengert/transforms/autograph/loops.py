@@ -72,7 +72,7 @@ class Loop:
                 self._unroll(steps, LONG_LOOP if steps_left is None else steps_left)
                 return
             if self._is_tracing or is_running is not True or steps_left is None:
-                condition = cast("Condition", select(is_running, steps.has_next(), False))
+                condition = select(is_running, steps.has_next(), False)
                 if condition is False or self._try_to_stage(step, condition, steps):
                     return
                 attempts += 1

@@ -120,9 +120,11 @@ class _SavedGenerator:
 
     def __init__(self, generator: object) -> None:
         owner = getattr(generator, "bit_generator", generator)
-        if isinstance(owner, random.Random | np.random.RandomState):
-            self._read: Callable[[], object] = owner.__getstate__
-            self._write: Callable[..., object] = owner.__setstate__
+        if isinstance(owner, random.Random):
+            self._read: Callable[[], object] = owner.getstate
+            self._write: Callable[..., object] = owner.setstate
+        elif isinstance(owner, np.random.RandomState):
+            self._read, self._write = partial(owner.get_state, legacy=False), owner.set_state
         else:
             self._read, self._write = partial(getattr, owner, "state"), partial(setattr, owner, "state")
         self._state = self._read()

@@ -106,13 +106,13 @@ class Steps:
 
 
 def _larger(a: int, b: int) -> int:
-    return cast("int", select(truth(_as_traced_if_symbolic(a) > b), a, b))
+    return select(truth(_as_traced_if_symbolic(a) > b), a, b)
 
 
 def _smaller(a: int, b: int) -> int:
     if isinstance(a, int) and isinstance(b, int) and (provably_at_most(a, b) or provably_at_most(b, a)):
         return a if provably_at_most(a, b) else b
-    return cast("int", select(truth(_as_traced_if_symbolic(a) < b), a, b))
+    return select(truth(_as_traced_if_symbolic(a) < b), a, b)
 
 
 def as_steps(x: object) -> Steps | None:
