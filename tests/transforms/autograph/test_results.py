@@ -1,6 +1,7 @@
 """A converted function gives the results of Python, and its loops are compiled unless only Python can run them."""
 
 import collections
+import dataclasses
 import functools
 import math
 import random
@@ -106,6 +107,28 @@ def containers(x):
         pair = Pair(pair.second + v, pair.first)
         table = {"b": table["b"] * v, "a": [table["a"][0] + v]}
     return pair, table
+
+
+@dataclasses.dataclass
+class Particle:
+    position: object
+    speed: object = 0.0
+
+
+@compiled
+def a_dataclass(x):
+    particle = Particle(x[:2])
+    for v in x:
+        particle = Particle(particle.position + particle.speed, v) if v > 0 else Particle(-particle.position)
+    return particle.position, particle.speed
+
+
+@unrolled("chooses between containers")
+def a_choice_between_objects(x):
+    first, second = Particle(x[0]), Particle(x[1])
+    chosen = first if x[0] > 0 else second
+    chosen.speed = 2.0
+    return first.speed, second.speed
 
 
 @compiled

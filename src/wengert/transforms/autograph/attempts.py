@@ -22,6 +22,7 @@ from wengert.transforms.autograph.variables import (
     Variables,
     cell_contents,
     is_mutable,
+    is_mutable_container,
     leaves_for,
     slots_in,
     walk,
@@ -184,10 +185,10 @@ class TracedBlock:
         if change is not None:
             raise UnstageableError(change)
         self._check_outdated_cells_are_unshared()
-        containers = [x for value in self.outputs.values() for x in walk(value) if type(x) in (list, dict)]
+        containers = [x for value in self.outputs.values() for x in walk(value) if is_mutable_container(x)]
         self.new_containers = {id(x) for x in containers if not attempt.python_state.has_seen(x)}
         if len(set(map(id, containers))) < len(containers):
-            raise UnstageableError("it leaves two names for one list or dict")
+            raise UnstageableError("it leaves two names for one container")
 
     def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
         frame, old_values = thread_state.frame, [x._value for x in arguments]

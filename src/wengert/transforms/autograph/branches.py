@@ -36,6 +36,7 @@ from wengert.transforms.autograph.variables import (
     Variables,
     fill,
     is_mutable,
+    is_mutable_container,
     merge,
     slot_for,
     slots_in,
@@ -140,9 +141,9 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
 
 def _check_containers_are_new(name: str, first: TracedBlock, second: TracedBlock) -> None:
     """A list from outside cannot be merged with another list, because a later change must reach the right one."""
-    found = [{id(x) for x in walk(block.outputs[name]) if type(x) in (list, dict)} for block in (first, second)]
+    found = [{id(x) for x in walk(block.outputs[name]) if is_mutable_container(x)} for block in (first, second)]
     if found[0] - first.new_containers != found[1] - second.new_containers:
-        raise UnstageableError("it chooses between lists or dicts")
+        raise UnstageableError("it chooses between containers")
 
 
 def _is_cheap_and_safe(program: Program) -> bool:

@@ -35,6 +35,7 @@ from wengert.transforms.autograph.variables import (
     Values,
     fill,
     is_mutable,
+    is_mutable_container,
     leaves_for,
     merge,
     parts_of,
@@ -132,7 +133,7 @@ class StagedLoop:
                 item = steps.item(cast("int", mark_loop_counter(arguments[0], steps.start, steps.stop)))
             goes_on = self.step(item)
             if list(map(id, walk(self.given))) != list(map(id, contents)):
-                raise UnstageableError("it changes a list or dict that it also replaces")
+                raise UnstageableError("it changes a container that it also replaces")
             return {VALUE: goes_on} | self.variables.live_values()
 
         return TracedBlock(self.attempt, run, [as_traced_number(0), *[slot.example for slot in slots]])
@@ -157,10 +158,10 @@ class StagedLoop:
                 elif (merged := merge(template, new, name)) is not template:
                     changed[name] = merged
                 if (
-                    any(type(x) in (list, dict) and id(x) not in block.new_containers for x in walk(new))
+                    any(is_mutable_container(x) and id(x) not in block.new_containers for x in walk(new))
                     and new is not old
                 ):
-                    raise UnstageableError(f"it gives `{name}` a list or dict that has another name")
+                    raise UnstageableError(f"it gives `{name}` a container that has another name")
             if not changed:
                 break
             self.inputs |= changed

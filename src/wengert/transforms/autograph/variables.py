@@ -1,11 +1,13 @@
 """The variables of a staged statement, and how the values from different paths merge into one.
 
-A *template* describes what a variable holds on all paths. It has the tuples, lists and dicts of the value. Each leaf is
+A *template* describes what a variable holds on all paths. It has the containers of the value. Each leaf is
 either an object that all paths agree on, or a `Slot` for a tensor that the op computes.
 """
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import reprlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType
@@ -139,10 +141,10 @@ def before_update(x: object) -> object:
     if (entry := current_plan().possible_numbers.get(id(x))) is None:
         return x
     frame, tensor, statement = thread_state.frame, cast("Tensor", x), entry[1]
-    copy, cell = Slot(tensor).mark(tensor.clone(), statement), frame.resolve(tensor)
+    clone, cell = Slot(tensor).mark(tensor.clone(), statement), frame.resolve(tensor)
     frame.track_aliases().note_write(cell)
     frame.track_aliases().outdate(cell, statement)
-    return copy
+    return clone
 
 
 def slot_for(x: object) -> Slot | None:
@@ -158,18 +160,32 @@ def slot_for(x: object) -> Slot | None:
     return Slot(as_tensor_or_number(x, "autograph")) if fits_64_bits(x) else None
 
 
+def _mapping_of(x: object) -> Values | None:
+    """Return a dict itself, or the attributes of a dataclass. Return None for anything else."""
+    is_record = dataclasses.is_dataclass(type(x)) and hasattr(x, "__dict__")
+    return vars(x) if is_record else x if type(x) is dict else None
+
+
+def is_mutable_container(x: object) -> bool:
+    return type(x) is list or _mapping_of(x) is not None
+
+
 def parts_of(x: object) -> list[object] | None:
-    """Return the items of a tuple, named tuple or list, or the values of a dict. Return None for a leaf."""
-    if type(x) is dict:
-        return list(x.values())
+    """Return the values in a tuple, named tuple, list, dict or dataclass. Return None for a leaf."""
+    if (mapping := _mapping_of(x)) is not None:
+        return list(mapping.values())
     is_sequence = type(x) in (tuple, list) or (isinstance(x, tuple) and hasattr(x, "_make"))
     return list(cast("Iterable[object]", x)) if is_sequence else None
 
 
 def with_parts(x: object, parts: Iterable[object]) -> object:
     """Return a new container like `x`."""
+    if _mapping_of(x) is not None:
+        mapping = cast("Values", _mapping_of(new := copy.copy(x)))
+        mapping.update(zip(list(mapping), parts, strict=True))
+        return new
     make = cast("Callable[[Iterable[object]], object]", getattr(x, "_make", type(x)))
-    return make(zip(x, parts, strict=True) if type(x) is dict else parts)
+    return make(parts)
 
 
 def walk(x: object) -> Iterator[object]:
@@ -221,7 +237,7 @@ def merge(a: object, b: object, name: str) -> object:
 
 
 def _structure_of(x: object) -> object:
-    return type(x), list(x) if type(x) is dict else len(parts_of(x) or ())
+    return type(x), list(_mapping_of(x) or ()), len(parts_of(x) or ())
 
 
 def _with_changed_parts(x: object, parts: list[object]) -> object:
