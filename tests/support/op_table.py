@@ -736,4 +736,5 @@ NOT_OPS |= {"set_default_dtype", "devices", "device", "shard", "unshard"}
 NOT_OPS |= {"assertzero"}  # the derivative of a callback, in transforms/test_callback.py
 NOT_OPS |= {"dropout", "save", "load", "latest_checkpoint"}
 NOT_OPS |= {"maskedmatmul"}  # part of the recurrent layers, in arrays/test_masked_matmul.py
+NOT_OPS |= {"viewupdate"}  # an eager write with history, in tensors/test_small_writes.py
 NOT_OPS |= {"undifferentiable"}  # a NumPy function that we lack, in tensors/test_conversions.py

@@ -477,3 +477,10 @@ class TestReports:
             assert all(f(wg.ones(n))[1] == n for n in range(80))
         (warning,) = caught
         assert "x.shape[0] for len(x)" in str(warning.message)
+
+
+def test_an_empty_constant_takes_a_symbolic_shape():
+    f = wg.jit(lambda x: wg.concat([wg.zeros(0).reshape(0, x.shape[0]), x[None]]), dynamic=True)
+    for n in (3, 5):
+        assert_same(f(wg.ones(n)), np.ones((1, n), np.float32))
+    assert "s0" in f.explain()

@@ -56,7 +56,7 @@ class Loop(LoopOp):
         self.trip_count = trip_count
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
-        values = self._run_eagerly(args, range(MAX_EAGER_STEPS))
+        values = self._run_eagerly(args, range(0 if self.has_inner_loop() else MAX_EAGER_STEPS))
         is_unfinished = values[0]
         return evaluate_compiled(self, values) if is_unfinished else values[: self.num_carry]
 
@@ -73,7 +73,9 @@ class Loop(LoopOp):
         return values
 
     def is_short(self, args: Sequence[np.ndarray]) -> bool:
-        return not self.has_effects and not self._run_eagerly(args, range(MAX_EAGER_STEPS))[0]
+        if self.has_effects or self.has_inner_loop():
+            return False
+        return not self._run_eagerly(args, range(MAX_EAGER_STEPS))[0]
 
     def infer(self, args: Sequence[ArrayType]) -> list[ArrayType]:
         return list(args[: self.num_carry])

@@ -53,6 +53,10 @@ class LoopOp(ControlFlowOp):
         self.num_carry = num_carry
         self.origin = object()
 
+    def has_inner_loop(self) -> bool:
+        """Return whether the body has a loop. Running this loop op by op would then compile that loop by itself."""
+        return any(isinstance(op, LoopOp) for op in walk_ops(self.body))
+
     def is_short(self, args: Sequence[np.ndarray]) -> bool:
         """Return whether the loop takes so few steps that running them op by op is faster than compiling them."""
         raise NotImplementedError
@@ -159,8 +163,7 @@ class LoopVJP(MultiOp):
         return self.apply_pullback(pullback, args)
 
     def evaluate(self, args: Sequence[np.ndarray]) -> Sequence[Value]:
-        is_nest = any(isinstance(op, LoopOp) for op in walk_ops(self.loop.body))
-        is_short = not is_nest and self.loop.is_short(args[: len(self.wanted)])
+        is_short = self.loop.is_short(args[: len(self.wanted)])
         return self._by_steps(args) if is_short else evaluate_compiled(self, args)
 
     def evaluate_op_by_op(self, args: Sequence[np.ndarray]) -> Sequence[Value]:

@@ -73,7 +73,7 @@ class Scan(LoopOp):
         return self.evaluate_op_by_op(args) if self.is_short(args) else evaluate_compiled(self, args)
 
     def is_short(self, args: Sequence[np.ndarray]) -> bool:
-        return self.length <= MAX_EAGER_STEPS
+        return self.length <= MAX_EAGER_STEPS and not self.has_inner_loop()
 
     def needs_tape(self) -> bool:
         """Saving each step's carry is cheap enough, unless a step works on a small part of an array or has a loop."""
