@@ -53,6 +53,7 @@ nav:
       - grad, jit, vmap and pmap: tutorials/transforms.md
       - tutorials/training.md
       - From a NumPy script to a fit: tutorials/numpy.md
+      - tutorials/loops.md
       - examples/README.md
   - Porting:
       - porting/pytorch.md
