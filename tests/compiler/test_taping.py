@@ -8,10 +8,17 @@ from tests.support.assertions import assert_close, assert_same
 from tests.support.heavy import heavy_case, sample_cases
 from tests.support.inputs import normal
 from tests.support.random_loops import check_loop_program
+from wengert.compiler.taping.expansion import expand_loop_vjps
 from wengert.compiler.taping.nests import linearize_by_taping
+from wengert.core.sizes.numbers import from_symbol
+from wengert.core.sizes.polynomials import Symbol
+from wengert.core.sizes.substitution import substitute_sizes
+from wengert.core.values import type_of
 from wengert.interpreters.control.control_flow_op import walk_ops
 from wengert.interpreters.control.loop import Loop
-from wengert.interpreters.control.loop_vjp import expand_loop_vjps
+from wengert.interpreters.control.loop_vjp import LoopVJP
+from wengert.interpreters.control.scan import Scan
+from wengert.interpreters.staging import trace_to_program
 from wengert.ops.tape import Pop
 
 
@@ -180,3 +187,17 @@ def test_custom_rules_callbacks_and_draws_in_the_body():
     assert_close(wg.jit(wg.grad(wg.autograph(f)))(x), wg.grad(f)(x), 1e-6)
     assert_close(seen[:11], seen[11:], 1e-6)
     assert_close(wg.jit(second(wg.autograph(f)))(x), second(f)(x), 1e-6)
+
+
+def test_a_backward_pass_is_paired_only_with_a_loop_of_the_same_sizes():
+    n, x = Symbol("n"), np.array(2.0)
+    generic = Scan(trace_to_program(lambda v: [v[0] * 3], [type_of(x)]), 1, 0, from_symbol(n), reverse=False)
+
+    def results_and_gradients(args):
+        results = [substitute_sizes(generic, {n: length})(*args)[0] for length in (3, 5)]
+        vjp = LoopVJP(generic, (True,), (1,), (False,))
+        return results + [substitute_sizes(vjp, {n: length})(*args, np.array(1.0))[0] for length in (5, 3)]
+
+    program = expand_loop_vjps(trace_to_program(results_and_gradients, [type_of(x)]))
+    assert program.replay([x]) == [2 * 3**3, 2 * 3**5, 3**5, 3**3]
+    assert sum(isinstance(op, Scan) and not op.reverse for op, _, _ in program.equations) == 2

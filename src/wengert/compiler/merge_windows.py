@@ -17,7 +17,7 @@ from wengert.core.shapes import Shape
 from wengert.core.sizes.ranges import length_of
 from wengert.core.values import Value, type_of
 from wengert.interpreters.control.control_flow_op import ControlFlowOp, walk_ops
-from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.loop_op import LoopOp
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, ShiftedWindow
 from wengert.ops.elementwise import add, multiply

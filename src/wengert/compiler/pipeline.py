@@ -9,10 +9,10 @@ from wengert.compiler.merge_windows import merge_windows
 from wengert.compiler.narrow import narrow
 from wengert.compiler.simplify import Rewrite, simplify
 from wengert.compiler.small_linalg import inline_small_linalg
+from wengert.compiler.taping.expansion import Linearizer, expand_loop_vjps, linearize_by_steps
 from wengert.compiler.verifier import check_plan
 from wengert.core.ir.program import Program
 from wengert.core.ir.verifier import check_pass
-from wengert.interpreters.control.loop_vjp import Linearizer, expand_loop_vjps, linearize_by_steps
 
 
 def plan_for(

@@ -22,6 +22,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.sparse import csr_array
 
+from wengert.compiler.taping.expansion import expand_loop_vjps
 from wengert.core.dtypes import is_inexact
 from wengert.core.ir.program import Atom, Literal, Program, apply_op
 from wengert.core.op import MultiOp, Op
@@ -33,7 +34,7 @@ from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.flat_transforms import fixed_point
 from wengert.interpreters.control.loop import Loop
-from wengert.interpreters.control.loop_vjp import LoopVJP, expand_loop_vjps
+from wengert.interpreters.control.loop_vjp import LoopVJP
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.guards import Guard
 from wengert.interpreters.staging import trace_to_program

@@ -19,6 +19,7 @@ import numpy as np
 
 from wengert.backends.xla import collectives, data_movement, linalg, matmul, reductions, scalars
 from wengert.backends.xla.writer import Hlo, Writer
+from wengert.compiler.taping.expansion import expand_loop_vjps
 from wengert.core.dtypes import int32, int64
 from wengert.core.ir.program import Program
 from wengert.core.op import MultiOp, Op, Operation, stage_effects_in
@@ -28,7 +29,6 @@ from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.control_flow_op import ControlFlowOp, walk_ops
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.loop import Loop
-from wengert.interpreters.control.loop_vjp import expand_loop_vjps
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.mesh import MeshAxis
 from wengert.interpreters.staging import trace_to_program

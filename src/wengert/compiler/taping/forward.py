@@ -11,9 +11,8 @@ from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
 from wengert.core.values import Value
 from wengert.interpreters.control.branch import branch
-from wengert.interpreters.control.loop import ZERO, Loop, run_loop
+from wengert.interpreters.control.loop import Loop, run_counting_loop, run_loop
 from wengert.ops.tape import Push
-from wengert.utils.lists import split_list
 
 
 def read_atom(values: Mapping[Var, Value], atom: Atom) -> Value:
@@ -50,7 +49,8 @@ def run_forward(plan: BlockPlan, args: Sequence[Value]) -> dict[Var, Value]:
                 branch([partial(_outputs, child) for child in plan.children[position]], operands[0], operands[1:]),
             )
         elif position in plan.trip_counts:
-            define([*variables, plan.trip_counts[position]], _run_counting_loop(plan.children[position][0], operands))
+            step = partial(_outputs, plan.children[position][0])
+            define([*variables, plan.trip_counts[position]], run_counting_loop(step, operands, op.num_carry))
         else:
             define(variables, run_loop(partial(_outputs, plan.children[position][0]), operands, op.trip_count))
     if plan.parent is not None and plan.pushed_scalars:
@@ -61,14 +61,3 @@ def run_forward(plan: BlockPlan, args: Sequence[Value]) -> dict[Var, Value]:
 def _outputs(plan: BlockPlan, args: list[Value]) -> list[Value]:
     values = run_forward(plan, args)
     return [read_atom(values, atom) for atom in plan.block.program.outputs]
-
-
-def _run_counting_loop(body: BlockPlan, args: list[Value]) -> list[Value]:
-    """Run a loop, and return its results followed by the number of its steps."""
-    num_carry = body.block.num_carry
-
-    def step(values: list[Value]) -> list[Value]:
-        carry, (count,), consts = split_list(values, num_carry, 1)
-        return [*_outputs(body, carry + consts), count + 1]
-
-    return run_loop(step, [*args[:num_carry], ZERO, *args[num_carry:]])

@@ -15,7 +15,7 @@ from wengert.core.ir.program import Program, apply_op
 from wengert.core.op import MultiOp, Op
 from wengert.core.values import Value, type_of
 from wengert.interpreters.control.control_flow_op import ControlFlowOp
-from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.loop_op import LoopOp
 from wengert.interpreters.control.scan import Scan
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.elementwise import positive

@@ -20,7 +20,7 @@ from wengert.interpreters.control.branch import Branch
 from wengert.interpreters.control.control_flow_op import ControlFlowOp, walk_ops
 from wengert.interpreters.control.flat_transforms import fixed_point
 from wengert.interpreters.control.loop import Loop
-from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.loop_op import LoopOp
 from wengert.ops.broadcasting import Broadcast
 from wengert.ops.collectives import Collective
 from wengert.ops.dynamic_slicing import DynamicUpdate

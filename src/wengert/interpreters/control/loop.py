@@ -19,7 +19,7 @@ from wengert.interpreters.control.flat_transforms import (
     jvp_flat,
     propagate_nonzero,
 )
-from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.loop_op import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
@@ -103,12 +103,7 @@ class Loop(LoopOp):
 
     def linearize_by_steps(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
         """Run the loop, saving only its arguments and the number of steps. The backward pass recomputes the rest."""
-
-        def step_and_count(values: list[Value]) -> list[Value]:
-            carry, (num_steps,), consts = split_list(values, self.num_carry, 1)
-            return [*self.body.replay(carry + consts), num_steps + 1]
-
-        *results, num_steps = run_loop(step_and_count, [*args[: self.num_carry], ZERO, *args[self.num_carry :]])
+        *results, num_steps = run_counting_loop(self.body.replay, args, self.num_carry)
         in_nonzero, _ = propagate_nonzero(self.body, wanted, self.num_carry)
         return results, partial(self.for_recompute()._backward, args, num_steps, in_nonzero)
 
@@ -210,3 +205,13 @@ class Loop(LoopOp):
 def run_loop(step: FlatFunction, args: Sequence[Value], trip_count: int | None = None) -> list[Value]:
     """Run a `Loop` whose body is `step`, and return the final carry. `step` must not close over a tracer."""
     return Loop(trace_to_program(step, [type_of(x) for x in args]), trip_count)(*args)
+
+
+def run_counting_loop(step: FlatFunction, args: Sequence[Value], num_carry: int) -> list[Value]:
+    """Like `run_loop`, but the final carry is followed by the number of steps."""
+
+    def step_and_count(values: list[Value]) -> list[Value]:
+        carry, (num_steps,), consts = split_list(values, num_carry, 1)
+        return [*step(carry + consts), num_steps + 1]
+
+    return run_loop(step_and_count, [*args[:num_carry], ZERO, *args[num_carry:]])

@@ -8,106 +8,36 @@ arguments, and its own derivatives and batching rule are written with the loop's
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import repeat
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wengert.core.cotangent_types import Cotangent, MaskedCotangent, Pullback
 from wengert.core.dtypes import bool_, compute_dtype
-from wengert.core.ir.program import Program, apply_op
-from wengert.core.op import MultiOp, Op
+from wengert.core.ir.program import apply_op
+from wengert.core.op import MultiOp
 from wengert.core.values import ArrayType, Value, type_of
-from wengert.interpreters.control.control_flow_op import ControlFlowOp, evaluate_compiled, subprograms, walk_ops
+from wengert.interpreters.control.control_flow_op import evaluate_compiled, walk_ops
 from wengert.interpreters.control.custom import Custom
 from wengert.interpreters.control.flat_transforms import (
     CotangentLayout,
-    flatten_cotangents,
     instantiate_zeros,
     jvp_flat,
-    propagate_nonzero,
     unflatten_cotangents,
     vmap_flat,
 )
 from wengert.interpreters.control.masks import flatten_groups, to_group
 from wengert.interpreters.recording import vjp_flat
-from wengert.interpreters.staging import trace_to_program
 from wengert.ops.broadcasting import broadcast
-from wengert.ops.collectives import Collective
 from wengert.ops.cotangents import to_dense
-from wengert.ops.exchange import Exchange
 from wengert.ops.pointwise import cast, mask_cotangent, widen_half
 from wengert.utils.lists import compress_list, expand_list, not_none, split_list
 
-
-class LoopOp(ControlFlowOp):
-    """The base of `Loop` and `Scan`. The first `num_carry` outputs of the body are its first inputs in the next step.
-
-    Attributes:
-        origin: Is the same object in all copies of this op, so that the compiler can pair a `LoopVJP` with its loop.
-    """
-
-    def __init__(self, body: Program, num_carry: int) -> None:
-        super().__init__(body)
-        self.num_carry = num_carry
-        self.origin = object()
-
-    def has_inner_loop(self) -> bool:
-        """Return whether the body has a loop. Running this loop op by op would then compile that loop by itself."""
-        return any(isinstance(op, LoopOp) for op in walk_ops(self.body))
-
-    def is_short(self, args: Sequence[np.ndarray]) -> bool:
-        """Return whether the loop takes so few steps that running them op by op is faster than compiling them."""
-        raise NotImplementedError
-
-    def nonzero_results(self, in_nonzero: Sequence[bool]) -> list[bool]:
-        return propagate_nonzero(self.body, in_nonzero, self.num_carry)[1]
-
-    def needs_tape(self) -> bool:
-        """Return whether the backward pass should be a `LoopVJP`, instead of that of `linearize_by_steps`."""
-        return self.allows_tape()
-
-    def allows_tape(self) -> bool:
-        """Return whether a tape may serve the backward pass.
-
-        `remat` on the body asks for little memory. A collective has to be differentiated before its axis is batched.
-        """
-        has_remat = any(isinstance(op, ControlFlowOp) and op.is_remat for op, _, _ in self.body.equations)
-        return not has_remat and not any(isinstance(op, Collective | Exchange) for op in walk_ops(self.body))
-
-    def linearize_by_steps(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
-        """Return the results and a pullback that differentiates whole steps, from carries that are saved or recomputed.
-
-        This needs memory only of sizes that are known in advance, but each step costs as much as its whole carry.
-        """
-        raise NotImplementedError
-
-    def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        if self.needs_tape():
-            results, pullback = self(*args), partial(self._apply_vjp, list(args), tuple(wanted))
-            return results, self.nonzero_results(wanted), pullback
-        results, by_steps = self.linearize_by_steps(args, wanted)
-        return results, self.nonzero_results(wanted), by_steps
-
-    def _apply_vjp(
-        self,
-        args: Sequence[Value],
-        wanted: tuple[bool, ...],
-        cotangents: Sequence[Cotangent | None],
-        with_masks: Sequence[bool],
-    ) -> list[Cotangent | None]:
-        arrays, layout = flatten_cotangents(cotangents, [True] * len(cotangents))
-        op = LoopVJP(self.for_recompute(), wanted, layout, tuple(with_masks))
-        return unflatten_cotangents(op.result_layout, op(*args, *arrays))
-
-
-# Runs a loop on arguments, of which those that are flagged get cotangents. It returns the results and the pullback.
-Linearizer = Callable[[LoopOp, Sequence[Value], Sequence[bool]], tuple[list[Value], Pullback]]
-
-
-def linearize_by_steps(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
-    return loop.linearize_by_steps(args, wanted)
+if TYPE_CHECKING:
+    from wengert.interpreters.control.loop_op import LoopOp
 
 
 @dataclasses.dataclass(eq=False)
@@ -142,6 +72,11 @@ class LoopVJP(MultiOp):
         return tuple(
             is_wanted * (1 + has_mask) for is_wanted, has_mask in zip(self.wanted, self.with_masks, strict=True)
         )
+
+    @property
+    def _is_value(self) -> list[bool]:
+        """For each result, whether it is the value of a cotangent, as opposed to its mask."""
+        return [position == 0 for count in self.result_layout for position in range(count)]
 
     def _split(self, args: Sequence[Value]) -> tuple[list[Value], list[Cotangent | None]]:
         """Return the loop's arguments, and the cotangents of its results."""
@@ -215,10 +150,9 @@ class LoopVJP(MultiOp):
         With the seed `g` on the results' tangents, the cotangents of the arguments' tangents are this op's results.
         With the tangent of `g` as the seed on the results, the cotangents of the arguments are their tangents.
         """
-        is_value = [position == 0 for count in self.result_layout for position in range(count)]
         if self._has_custom_rules():
-            results, result_tangents = jvp_flat(self._by_steps, args, tangents, is_value)
-            return results, expand_list(result_tangents, is_value)
+            results, result_tangents = jvp_flat(self._by_steps, args, tangents, self._is_value)
+            return results, expand_list(result_tangents, self._is_value)
         primals, cotangents = self._split(args)
         primal_tangents, array_tangents = split_list(tangents, len(primals))
         has_tangent = [t is not None or is_wanted for t, is_wanted in zip(primal_tangents, self.wanted, strict=True)]
@@ -244,17 +178,15 @@ class LoopVJP(MultiOp):
         )
         second_order, first_order = split_list(found, sum(self.wanted))
         dense = [None if g is None else to_dense(g) for g in second_order]
-        return self._flatten(first_order, primals), expand_list(dense, is_value)
+        return self._flatten(first_order, primals), expand_list(dense, self._is_value)
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        is_value = [position == 0 for count in self.result_layout for position in range(count)]
-        return self(*args), is_value, partial(self._pullback, list(args), wanted, is_value)
+        return self(*args), self._is_value, partial(self._pullback, list(args), wanted)
 
     def _pullback(
         self,
         args: Sequence[Value],
         wanted: Sequence[bool],
-        is_value: Sequence[bool],
         cotangents: Sequence[Cotangent | None],
         with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
@@ -266,7 +198,7 @@ class LoopVJP(MultiOp):
         primals_wanted, arrays_wanted = split_list(wanted, len(primals))
         directions = [
             None if u is None else cast(to_dense(u), x.dtype)
-            for u, x in zip(expand_list(compress_list(cotangents, is_value), self.wanted), primals, strict=True)
+            for u, x in zip(expand_list(compress_list(cotangents, self._is_value), self.wanted), primals, strict=True)
         ]
 
         def loop_jvp(xs: list[Value]) -> list[Value]:
@@ -285,49 +217,3 @@ class LoopVJP(MultiOp):
 
 def _first_of_each_group(arrays: Sequence[Value | None], layout: CotangentLayout) -> list[Value | None]:
     return [group[0] for group in split_list(arrays, *layout) if group]
-
-
-def expand_loop_vjps(program: Program, linearize: Linearizer = linearize_by_steps) -> Program:
-    """Return the program with each `LoopVJP` replaced by the loops that `linearize` gives.
-
-    If the program also runs the forward loop, the loop from `linearize` takes its place, so that it runs only once.
-    """
-    while _has_loop_vjp(program):  # The backward pass of a nest may contain the `LoopVJP` of an inner loop.
-        program = _expand_outermost(program, linearize)
-    return program
-
-
-def _has_loop_vjp(program: Program) -> bool:
-    return any(isinstance(op, LoopVJP) for op in walk_ops(program))
-
-
-def _expand_outermost(program: Program, linearize: Linearizer) -> Program:
-    if not _has_loop_vjp(program):
-        return program
-    wanted_by_loop = {
-        (op.loop.origin, args[: len(op.wanted)]): op.wanted
-        for op, args, _ in reversed(program.equations)
-        if isinstance(op, LoopVJP)
-    }
-    # For each forward loop in turn, the flags of the first `LoopVJP` that differentiates it.
-    wanted_flags = iter(
-        [wanted_by_loop.pop((op.origin, args), None) for op, args, _ in program.equations if isinstance(op, LoopOp)]
-    )
-    pullbacks: dict[Hashable, tuple[Pullback, Sequence[Value]]] = {}  # The arguments keep the ids in the key unique.
-
-    def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
-        if isinstance(op, LoopVJP):
-            primals = args[: len(op.wanted)]
-            saved = pullbacks.pop((op.loop.origin, op.wanted, *map(id, primals)), None)
-            return op.apply_pullback(saved[0] if saved else linearize(op.loop, primals, op.wanted)[1], args)
-        if isinstance(op, LoopOp) and (wanted := next(wanted_flags)) is not None:
-            results, pullback = linearize(op, args, wanted)
-            pullbacks[op.origin, wanted, *map(id, args)] = pullback, args
-            return results
-        if isinstance(op, ControlFlowOp):
-            return op.with_programs(partial(_expand_outermost, linearize=linearize))(*args)
-        if isinstance(op, Custom) and any(map(_has_loop_vjp, subprograms(op))):
-            return op.decompose(args)
-        return apply_op(op, args)
-
-    return trace_to_program(lambda args: program.replay(args, apply), [var.type for var in program.inputs]).pruned()

@@ -23,7 +23,7 @@ from wengert.interpreters.control.flat_transforms import (
     unflatten_cotangents,
 )
 from wengert.interpreters.control.loop import MAX_EAGER_STEPS, ZERO, run_loop
-from wengert.interpreters.control.loop_vjp import LoopOp
+from wengert.interpreters.control.loop_op import LoopOp
 from wengert.interpreters.control.masks import add_to_totals, flatten_groups, masks_for_loop
 from wengert.interpreters.recording import vjp_flat
 from wengert.interpreters.staging import trace_to_program
