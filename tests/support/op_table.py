@@ -703,6 +703,7 @@ NOT_OPS = {
         "pmean",
         "no_grad",
         "remat",
+        "autograph",
         "custom_vjp",
         "custom_jvp",
         "stop_gradient",

@@ -12,12 +12,12 @@ from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, int64
 from wengert.core.eager_kernels import MIN_KERNEL_SIZE, eager_kernels
 from wengert.core.op import Op
 from wengert.core.shapes import Shape, broadcast_shapes
-from wengert.core.sizes.numbers import estimate, guard_at_most, is_bounded, open_scopes
+from wengert.core.sizes.numbers import estimate, guard_at_most, is_bounded, is_symbolic, open_scopes
 from wengert.core.sizes.substitution import SizeMap, map_sizes
 from wengert.core.values import ArrayType, Value
 from wengert.ops.broadcasting import Sum, broadcast, broadcast_batch_axis
 from wengert.ops.cotangents import PiecewiseCotangent
-from wengert.ops.elementwise import equal, less, maximum, minimum
+from wengert.ops.elementwise import add, equal, less, maximum, minimum
 from wengert.ops.linear import broadcast_scalar, full_mask, zeros_like
 from wengert.ops.ordering import iota
 from wengert.ops.pointwise import cast, where
@@ -209,7 +209,7 @@ class Scatter(Op):
 def _is_last_update(indices: Sequence[Value], index_shape: Shape, indexed_shape: Shape) -> Value:
     """Return whether each position of `indices` is the last that points to its element of the indexed axes."""
     count = math.prod(index_shape)
-    if estimate(count) ** 2 >= estimate(math.prod(indexed_shape)):
+    if is_symbolic((count,)) or count**2 >= estimate(math.prod(indexed_shape)):
         # Scattering the numbers of the updates leaves the number of the last one in each element.
         numbers = iota(index_shape)
         last_numbers = Scatter(len(indices))(broadcast_scalar(indexed_shape, -1, int64), numbers, *indices)
@@ -217,7 +217,7 @@ def _is_last_update(indices: Sequence[Value], index_shape: Shape, indexed_shape:
     # A few updates are compared in pairs, so that a step of a loop does no work for the rest of a large array.
     is_overwritten_by = iota((count, 1)) < iota((1, count))
     for index, size in zip(indices, indexed_shape, strict=True):
-        position = broadcast(where(index < 0, index + size, index), index_shape)
+        position = broadcast(where(index < 0, add(index, size), index), index_shape)
         is_overwritten_by = is_overwritten_by & equal(reshape(position, (count, 1)), reshape(position, (1, count)))
     return ~Sum((1,))(is_overwritten_by)
 
