@@ -12,7 +12,7 @@ from wengert.arrays.shaping import concat, flip, moveaxis, slice_along
 from wengert.core.dtypes import accumulation_dtype, bool_, compute_dtype, float32, float64, int64, is_inexact
 from wengert.core.op import highest_level
 from wengert.core.shapes import as_axis, as_int
-from wengert.core.sizes.numbers import estimate, provably_equal
+from wengert.core.sizes.numbers import provably_at_most, provably_equal
 from wengert.core.values import Tracer, Value
 from wengert.interpreters.control.loop import run_loop
 from wengert.ops import elementwise as ew, ordering
@@ -222,7 +222,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
     [True, False, True]
     """
     queries, candidates = (x.detach() for x in promote_for_comparison("isin", x1, x2))
-    if estimate(candidates.size) <= _MAX_LINEAR_SEARCH or candidates.dtype.kind == "c" or not candidates.size:
+    if provably_at_most(candidates.size, _MAX_LINEAR_SEARCH) or candidates.dtype.kind == "c" or not candidates.size:
         is_found = (queries[..., None] == candidates.reshape(-1)).any(-1)
     else:
         table = sort(candidates.reshape(-1))
