@@ -1,5 +1,6 @@
 """Eager writes to a small part of a tensor: their derivatives, what they must not overwrite, and what they allocate."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import wengert as wg
 from tests.support.heavy import heavy_case, sample_cases
+from wengert.interpreters import view_update
 from wengert.ops import views
 from wengert.tensors import small_writes
 
@@ -261,3 +263,28 @@ def test_a_freed_array_is_no_longer_listed_as_written():
     assert key in views.written_arrays
     del x
     assert key not in views.written_arrays
+
+
+@pytest.mark.parametrize(("mode", "arrays_written"), [("backward", 1), ("jvp", 1), ("jvp", 2), ("vmap", 1)])
+def test_ctrl_c_during_a_write_leaves_the_old_values_with_their_derivatives(mode, arrays_written, monkeypatch):
+    calls = itertools.count(1)
+
+    def overwrite_and_interrupt(*args):
+        is_done = views.overwrite_through(*args)
+        if next(calls) == arrays_written:
+            raise KeyboardInterrupt
+        return is_done
+
+    def f(w):
+        x = wg.ones(64, wg.float64) * w
+        with pytest.raises(KeyboardInterrupt):
+            x[3] = 10 * w
+        return x.sum()
+
+    monkeypatch.setattr(view_update, "overwrite_through", overwrite_and_interrupt)
+    w = wg.tensor(np.array(2.0), requires_grad=mode == "backward")
+    if mode == "vmap":
+        assert wg.vmap(f)(wg.stack([w, 2 * w])).tolist() == [128, 256]
+    else:
+        y, dy = wg.jvp(f, (w,), (wg.ones_like(w),)) if mode == "jvp" else (y := f(w), *wg.gradients(y, w))
+        assert (y.item(), dy.item()) == (128, 64)

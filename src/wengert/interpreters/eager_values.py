@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wengert.core.values import NUMPY_TYPES, Tracer, Value
-from wengert.ops.views import pins_written_array
+from wengert.ops.views import is_small_view_of_written_array
 
 
 def is_eager(x: Value) -> bool:
@@ -30,9 +30,9 @@ def copy_arrays(x: Value, should_copy: Callable[[np.ndarray], bool]) -> Value:
     return x
 
 
-def unpinned(x: Value) -> Value:
+def copy_if_small_view(x: Value) -> Value:
     """Return `x` in a form that can be kept without making the next write to a much larger array copy that array."""
-    return copy_arrays(x, pins_written_array)
+    return copy_arrays(x, is_small_view_of_written_array)
 
 
 def _refcount(holder: object, attribute: str) -> int:

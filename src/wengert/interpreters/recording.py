@@ -13,7 +13,7 @@ from wengert.core.devices import DeviceArray
 from wengert.core.dtypes import is_inexact
 from wengert.core.op import RESULT, Interpreter, MultiOp, Op, bind
 from wengert.core.values import Tracer, Value, WrapperTracer
-from wengert.interpreters.eager_values import unpinned
+from wengert.interpreters.eager_values import copy_if_small_view
 from wengert.interpreters.graph import (
     NO_VALUES,
     UNSAVED,
@@ -129,7 +129,7 @@ class Recorder(Interpreter):
             values.append(result)
             saved = [UNSAVED] * len(values)
             for position in read_positions:
-                saved[position] = unpinned(values[position]) if written_arrays else values[position]
+                saved[position] = copy_if_small_view(values[position]) if written_arrays else values[position]
                 size += values[position].size
         return self.add_node(Node(op, tuple(parents), tuple(saved), result.shape, result.dtype), result, size)
 
@@ -157,9 +157,9 @@ class Recorder(Interpreter):
             saved_y = y if y is not None and 1 in reads else UNSAVED
             # The tests only spare most ops two calls. A value is a view if it has a base, or may wrap one.
             if written_arrays and getattr(saved_x, "base", True) is not None:
-                saved_x = unpinned(saved_x)
+                saved_x = copy_if_small_view(saved_x)
             if written_arrays and getattr(saved_y, "base", True) is not None:
-                saved_y = unpinned(saved_y)
+                saved_y = copy_if_small_view(saved_y)
             saved_result = result if RESULT in reads else UNSAVED
             saved = (saved_x, saved_result) if y is None else (saved_x, saved_y, saved_result)
 
@@ -184,7 +184,7 @@ class Recorder(Interpreter):
             return in_stages(args)
         values = [self.unwrap(arg) for arg in args]
         if written_arrays:
-            values = list(map(unpinned, values))
+            values = list(map(copy_if_small_view, values))
         parents = [self.node_of(arg) for arg in args]
         results, is_dependent, pullback = _linearize(op, values, [parent is not None for parent in parents])
         op_node = MultiOutputNode(op, parents, len(results), _linearize)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from wengert.core.values import ArrayType, Value
 from wengert.interpreters.batching import BatchInterpreter
 from wengert.ops.broadcasting import broadcast_batch_axis
 from wengert.ops.linear import Linear, broadcast_scalar, zeros_like
-from wengert.ops.views import ViewOp, overwrite_through, read_through, replace_through
+from wengert.ops.views import ViewOp, overwrite_through, owns_writable_memory, read_through, replace_through
 
 
 @dataclass(slots=True, eq=False)
@@ -27,10 +28,12 @@ class ViewUpdate(Linear):
     Attributes:
         path: The view ops, which only select and rearrange elements.
         in_place: Whether the caller gives up the first operand, with its tangents, so that they can be overwritten.
+        undo_log: If given, receives a function for each overwritten array, which restores the array.
     """
 
     path: Sequence[ViewOp]
     in_place: bool
+    undo_log: list[Callable[[], object]] | None = None
 
     @property
     def name(self) -> str:
@@ -38,7 +41,9 @@ class ViewUpdate(Linear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         x, part = args
-        result = x if self.in_place and x.flags.owndata and x.flags.writeable else np.array(x, order="C")
+        result = x if self.in_place and owns_writable_memory(x) else np.array(x, order="C")
+        if result is x and self.undo_log is not None:
+            self.undo_log.append(partial(overwrite_through, x, self.path, np.array(read_through(x, self.path))))
         if overwrite_through(result, self.path, np.asarray(part)):
             return result
         return np.array(replace_through(result, self.path, part), order="C")
@@ -57,7 +62,8 @@ class ViewUpdate(Linear):
         return self.vjp_masked(index, MaskedCotangent(g, broadcast_scalar(shape, True, bool_)), saved, shape)
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        return ViewUpdate(list(map(_BatchedView, self.path)), self.in_place)(*broadcast_batch_axis(args, batched))
+        op = ViewUpdate(list(map(_BatchedView, self.path)), self.in_place, self.undo_log)
+        return op(*broadcast_batch_axis(args, batched))
 
 
 @dataclass(slots=True)

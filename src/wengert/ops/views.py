@@ -47,6 +47,11 @@ def replace_through(x: Value, path: Sequence[ViewOp], part: Value) -> Value:
     return part
 
 
+def owns_writable_memory(x: np.ndarray) -> bool:
+    """Return whether whoever holds the only reference to `x` may overwrite it."""
+    return x.flags.owndata and x.flags.writeable
+
+
 def overwrite_through(array: np.ndarray, path: Sequence[ViewOp], part: np.ndarray) -> bool:
     """Try to write `part` into `array` itself, and return whether that succeeded."""
     # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so a final one does the write itself.
@@ -62,7 +67,7 @@ def overwrite_through(array: np.ndarray, path: Sequence[ViewOp], part: np.ndarra
     return True
 
 
-def pins_written_array(x: np.ndarray) -> bool:
+def is_small_view_of_written_array(x: np.ndarray) -> bool:
     """Return whether `x` is a small view of a written array, whose next write would have to copy it all."""
     base = x.base
     return base is not None and id(base) in written_arrays and is_small_part(x.size, base.size)

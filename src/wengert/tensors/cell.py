@@ -24,11 +24,12 @@ from wengert.core.dtypes import DType
 from wengert.core.shapes import Shape
 from wengert.core.values import Value
 from wengert.core.world import Axis
+from wengert.interpreters.eager_values import is_sole_holder
 from wengert.interpreters.graph import Node
 from wengert.interpreters.recording import GradTracer, Recorder
 from wengert.ops.linear import zeros_like
 from wengert.ops.shaping import Reshape, Transpose, inverse_permutation, reshape, transpose
-from wengert.ops.views import ViewOp, overwrite_through
+from wengert.ops.views import ViewOp, overwrite_through, owns_writable_memory
 
 
 class FrameTag:
@@ -325,9 +326,7 @@ def _may_overwrite(root: Cell) -> bool:
     """Return whether the array of `root` may be changed in place, instead of being replaced."""
     if type(root) is SharedMemory:
         return root._value is root.array and root.array.flags.writeable
-    if _value_refcount(root) != _UNSHARED_REFCOUNT:
-        return False
-    return isinstance(root._value, np.ndarray) and root._value.flags.owndata and root._value.flags.writeable
+    return isinstance(root._value, np.ndarray) and is_sole_holder(root, "_value") and owns_writable_memory(root._value)
 
 
 def write_in_place(root: Cell, view_ops: Sequence[ViewOp], part: np.ndarray) -> bool:

@@ -23,7 +23,7 @@ from wengert.core.devices import CPU, Device, device_of
 from wengert.core.dtypes import DType, float32, is_half
 from wengert.core.values import NUMPY_TYPES, Level, Tracer, Value, strip_closed_tracers
 from wengert.core.world import Axis
-from wengert.interpreters.eager_values import is_sole_holder, unpinned
+from wengert.interpreters.eager_values import copy_if_small_view, is_sole_holder
 from wengert.interpreters.graph import Node, source_node
 from wengert.interpreters.recording import GradTracer, Recorder, detached
 from wengert.interpreters.view_update import ViewUpdate
@@ -305,23 +305,33 @@ class Frame:
             and not (self.mode.detects_nans and type(root) is not SharedMemory)
         )
         if not (may_write_in_place and write_in_place(root, [op for _, op in reversed(path)], np.asarray(part))):
-            part = self._updated_root(root, path, part)
-            if type(root) is SharedMemory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
-                invalidate_views(root)
+            if type(root) is not SharedMemory and is_small_eager_write(root, path, part, self.watched):
+                self._write_small_part(root, [op for _, op in reversed(path)], part, tracked)
             else:
-                self._store(root, part, tracked)
+                for base, op in path:
+                    part = op.put(self.read_with_history(base), part)
+                if type(root) is SharedMemory and isinstance(part, np.ndarray) and write_in_place(root, [], part):
+                    invalidate_views(root)
+                else:
+                    self._store(root, part, tracked)
         if capture := self.captures.get(id(root)):
             capture.tracked_write = tracked or bool(capture.tracked_write)
 
-    def _updated_root(self, root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: Value) -> Value:
-        """Return the value of `root` after a write of `part`. `path` has the bases and view ops, the root's last."""
-        if type(root) is not SharedMemory and is_small_eager_write(root, path, part, self.watched):
-            part = unpinned(part)  # The part may be a view of the root's own array.
-            in_place = not self.mode.detects_nans and is_sole_holder(root, "_value")
-            return ViewUpdate([op for _, op in reversed(path)], in_place)(self.read_with_history(root), part)
-        for base, op in path:
-            part = op.put(self.read_with_history(base), part)
-        return part
+    def _write_small_part(self, root: Cell, view_ops: Sequence[ViewOp], part: Value, tracked: bool) -> None:
+        """Write `part` to the elements of `root` that `view_ops` lead to, without a copy of the rest if possible."""
+        part = copy_if_small_view(part)  # The part may be a view of the root's own array.
+        in_place = not self.mode.detects_nans and is_sole_holder(root, "_value")
+        base, old_value = self.read_with_history(root), root._value
+        undo_log: list[Callable[[], object]] = []
+        try:
+            self._store(root, ViewUpdate(view_ops, in_place, undo_log)(base, part), tracked)
+        except BaseException:
+            if root._value is old_value:  # Ctrl-C must not leave the new elements with the old history or tangents.
+                for undo in reversed(undo_log):
+                    undo()
+            raise
+        finally:
+            undo_log.clear()  # The graph keeps the op, whose references to the arrays would make the next write copy.
 
     def keeps_node(self, cell: Cell) -> bool:
         """Return whether `cell` keeps its source node in an untracked write. Leaves and watched captures do."""
@@ -339,7 +349,7 @@ class Frame:
             value = GradTracer(self.recorder, value, node)
         elif node and owns_node(cell, node) and (new_node := self.recorder.node_of(value)):
             new_node.ensure_metadata().owner = weakref.ref(cell)  # `retain_grad` stays in effect after the write.
-        cell._value = unpinned(value)
+        cell._value = copy_if_small_view(value)
         invalidate_views(cell)
 
     # Leaves and their gradients

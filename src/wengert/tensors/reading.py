@@ -13,7 +13,7 @@ from wengert.core.values import Tracer, Value, WrapperTracer, concretize, strip_
 from wengert.interpreters.staging import StagingInterpreter, StagingTracer
 from wengert.ops.pointwise import cast
 from wengert.ops.transfer import ShardedArray
-from wengert.ops.views import pins_written_array
+from wengert.ops.views import is_small_view_of_written_array
 from wengert.tensors.cell import Cell, shared_part
 from wengert.tensors.frames import thread_state
 
@@ -44,7 +44,7 @@ def _read_only_array(cell: Cell) -> np.ndarray:
     array = shared_values(cell)
     if array is None:
         array = concrete_array(thread_state.frame.read_with_history(cell))
-        array = array.copy() if pins_written_array(array) else array
+        array = array.copy() if is_small_view_of_written_array(array) else array
     # A cell overwrites its array only if nothing else refers to it. So while this view lives, a write goes to a copy.
     view: np.ndarray = (
         array.view() if cell._weak_dtype is None else no_fp_warnings().run(array.astype, cell._weak_dtype)

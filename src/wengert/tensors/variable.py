@@ -7,7 +7,7 @@ from typing import Self
 from wengert.core.devices import DeviceLike
 from wengert.core.dtypes import DTypeLike, as_dtype, is_inexact
 from wengert.core.values import Value
-from wengert.interpreters.eager_values import unpinned
+from wengert.interpreters.eager_values import copy_if_small_view
 from wengert.interpreters.recording import detached
 from wengert.tensors import conversion_checks, reading
 from wengert.tensors.cell import FrameTag
@@ -54,7 +54,7 @@ class Variable(Tensor):
         if not isinstance(trainable, bool) or not isinstance(name, str | None):
             raise TypeError(f"Variable: trainable must be a bool and name a string, not {trainable!r} and {name!r}")
         target_dtype = None if dtype is None else as_dtype(dtype, "Variable")
-        initial_value = unpinned(detached(to_value(value, "Variable", target_dtype)))
+        initial_value = copy_if_small_view(detached(to_value(value, "Variable", target_dtype)))
         self._value = place_as_requested(initial_value, device, "Variable")
         self._tag, self._grad, self._views = thread_state.frame.tag, None, None
         self.name = name
