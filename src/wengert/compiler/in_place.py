@@ -16,7 +16,11 @@ from wengert.ops.slicing import Slice, Update
 
 
 def _previous_versions(program: Program) -> dict[Atom, Atom]:
-    """Map each result that can stay in the buffer of an operand to that operand."""
+    """Map each result that can stay in the buffer of an operand to that operand.
+
+    This only guides the choice of buffers, so it accepts more than the chains of `taping/blocks.py`, whose writes must
+    be undone.
+    """
     previous: dict[Atom, Atom] = {}
     for op, args, results in program.equations:
         if isinstance(op, Update | DynamicUpdate | Scatter | AddProduct | Reshape | Loop):

@@ -52,8 +52,8 @@ from wengert.compiler.lazy_arrays import (
     size_expr,
     slice_access,
 )
-from wengert.compiler.ordering import order_updates
 from wengert.compiler.reshaping import reshape_mapping
+from wengert.compiler.update_order import order_updates
 from wengert.core.dtypes import accumulation_dtype, compute_dtype, float64, int64, is_inexact, uint64
 from wengert.core.ir import scalar
 from wengert.core.ir.program import Atom, Equation, Program

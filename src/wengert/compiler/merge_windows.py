@@ -100,7 +100,7 @@ class _View(NamedTuple):
 
 
 class _Edit(NamedTuple):
-    """The array that `view` would show if `window` of the view's base were overwritten with `part`."""
+    """A pending write: `view` after `base[window] = part`."""
 
     view: _View
     window: ShiftedWindow

@@ -122,7 +122,7 @@ class DeviceArray(Tracer):
     def lower(self) -> Value:
         return self.device._download(self)
 
-    def as_bound_size(self) -> int:
+    def as_bounded_size(self) -> int:
         return self.as_size()
 
 

@@ -215,7 +215,7 @@ class Stager(Interpreter):
         """Return the integer scalar `x` as a size."""
         raise NotImplementedError
 
-    def bound_size_of(self, x: Tracer) -> int | None:
+    def bounded_size_of(self, x: Tracer) -> int | None:
         """Like `size_of`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
         return None
 

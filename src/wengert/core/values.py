@@ -98,7 +98,7 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         """Return the value of an integer scalar for use in a shape or a slice. Under `jit` it may be symbolic."""
         return int(self.concretize())
 
-    def as_bound_size(self) -> int | None:
+    def as_bounded_size(self) -> int | None:
         """Like `as_size`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
         return None
 
@@ -119,8 +119,8 @@ class WrapperTracer(Tracer):
     def as_size(self) -> int:
         return as_size(self.value)
 
-    def as_bound_size(self) -> int | None:
-        return self.value.as_bound_size() if isinstance(self.value, Tracer) else int(self.value)
+    def as_bounded_size(self) -> int | None:
+        return self.value.as_bounded_size() if isinstance(self.value, Tracer) else int(self.value)
 
 
 Value: TypeAlias = np.ndarray | Tracer

@@ -182,7 +182,7 @@ class GuardingInterpreter(StagingInterpreter):
             self.size_positions.append(len(self.outcomes))
         return super().size_of(x)
 
-    def bound_size_of(self, x: Tracer) -> int | None:
+    def bounded_size_of(self, x: Tracer) -> int | None:
         """Outside a body, the size becomes an ordinary one, which may be saved for a backward pass."""
         return None if self.path is None else max(self.size_of(x), 0)  # `max` tells a symbol its lower bound.
 

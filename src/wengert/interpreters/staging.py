@@ -55,9 +55,9 @@ class StagingTracer(Tracer):
         assert isinstance(self.level, StagingInterpreter)
         return super().as_size() if self.level.closed else self.level.size_of(self)
 
-    def as_bound_size(self) -> int | None:
+    def as_bounded_size(self) -> int | None:
         assert isinstance(self.level, StagingInterpreter)
-        return self.level.bound_size_of(self)
+        return self.level.bounded_size_of(self)
 
 
 class StagingInterpreter(Stager):

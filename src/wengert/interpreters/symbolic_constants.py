@@ -64,8 +64,8 @@ class SymbolicConstant(Tracer):
     def as_size(self) -> int:
         return staging.level.size_of(self) if isinstance(staging.level, Stager) else super().as_size()
 
-    def as_bound_size(self) -> int | None:
-        return staging.level.bound_size_of(self) if isinstance(staging.level, Stager) else super().as_size()
+    def as_bounded_size(self) -> int | None:
+        return staging.level.bounded_size_of(self) if isinstance(staging.level, Stager) else super().as_size()
 
 
 class ConstantInterpreter(Interpreter):

@@ -44,6 +44,11 @@ class ShiftedWindow(NamedTuple):
         op = DynamicUpdate(self.window, self.axes) if self.axes else Update(self.window)
         return op(x, part, *self.offsets)
 
+    def add(self, x: Value, part: Value) -> Value:
+        """Return `x` with `part` added to the window. For bools, adding is a logical or."""
+        old = self.read(x)
+        return self.write(x, old | part if part.dtype == bool_ else old + part)
+
     def to_static(self) -> Window:
         """Return the moved window. The offsets must not be traced."""
         window = list(self.window)
@@ -200,8 +205,7 @@ class DynamicSliceCotangent(PiecewiseCotangent[ShiftedWindow]):
             return sum_of_scatters(self.shape, [window.to_indices(self.shape) for window in self.keys], parts)
         total = self.keys[0].write(broadcast_scalar(self.shape, 0, parts[0].dtype), parts[0])
         for window, part in zip(self.keys[1:], parts[1:], strict=True):
-            old = window.read(total)
-            total = window.write(total, old | part if part.dtype == bool_ else old + part)
+            total = window.add(total, part)
         return total
 
 

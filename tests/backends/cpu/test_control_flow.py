@@ -103,6 +103,31 @@ def test_a_tape_grows_once_and_each_thread_has_its_own(compile_plan, monkeypatch
     assert len(growths) == 8
 
 
+def test_a_call_allocates_what_the_latest_finished_forward_pass_has_used(monkeypatch):
+    @wg.jit
+    @wg.grad
+    def slope(x, steps):
+        def step(state):
+            i, y = state
+            return i + 1, wg.sin(y) * wg.ones(50_000)[i]
+
+        return wg.while_loop(lambda state: state[0] < steps, step, (0, x))[1]
+
+    def allocated_by_a_short_call():
+        capacities.clear()
+        assert slope(wg.tensor(0.0), wg.tensor(3)).item() == 1
+        return sum(capacities)
+
+    capacities, move = [], tapes.TapeTable.move
+    monkeypatch.setattr(tapes.TapeTable, "move", lambda *args: (capacities.append(args[2]), move(*args)))
+    slope(wg.tensor(0.0), wg.tensor(20_000))
+    assert allocated_by_a_short_call() >= 4 * 20_000
+    assert allocated_by_a_short_call() == 0
+    with pytest.raises(IndexError):
+        slope(wg.tensor(0.0), wg.tensor(60_000))
+    assert allocated_by_a_short_call() == 0
+
+
 def test_errors_release_the_tapes(compile_plan, monkeypatch):
     run = compile_plan(*reverse_with_a_tape(1000, limit=700))
 

@@ -6,7 +6,7 @@
   `sorting` hold the kernels that are not loop nests. `mathlib` and `scalar_math` expand the elementary functions,
   and `builder` writes the LLVM text.
 - `calls` turns steps into calls of those kernels. `control_flow` renders each outermost loop or conditional as one
-  function, with the help of `frames` and `induction`.
+  function, with the help of `nest_function` and `induction`.
 - `runtime` and `threads` run the compiled kernels, on memory from `allocator` and `tapes`.
 
 Every kernel is a native function `i64 (ptr arguments, i64 task, i64 thread)`. `arguments` points to an array of 64-bit

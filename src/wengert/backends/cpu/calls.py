@@ -1,8 +1,8 @@
 """Turns steps into calls of native functions: kernels, matrix products, sorts, and Python functions.
 
 The `runtime` makes these calls for the steps at the top level of a plan, and a function from `control_flow` makes them
-for the steps inside it. What is known only once a program's sizes are, such as the tiling of a product, is a *late
-word*: a symbol to which `CallPlanner.late_words` gives a value.
+for the steps inside it. What is known only once a program's sizes are, such as the tiling of a product, is a
+*size-dependent argument*: a symbol to which `CallPlanner.size_dependent_arguments` gives a value.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ Arguments = Sequence[Pointer | int]
 Handler = Callable[[FactorValues, int], None]
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     """A call of the kernel at the address `function` for each of its `tasks`. Any of the integers may be symbolic."""
 
     function: int
@@ -103,23 +103,23 @@ class CallPlanner:
         unaligned: The buffers whose memory may not be aligned for streaming stores.
 
     Attributes:
-        bound_symbols: The symbols that get their values while the program runs.
-        may_use_threads: Whether a call may have several tasks, apart from those whose tasks are a late word.
+        bounded_symbols: The symbols that get their values while the program runs.
+        may_use_threads: Whether a call may have several tasks, apart from the calls of matrix products.
     """
 
     def __init__(
         self, steps: Iterable[Step], kernels: Sequence[Kernel], unaligned: set[Buffer], target: Target
     ) -> None:
         self.target = target
-        self.bound_symbols = {step.symbol for step in steps if isinstance(step, BindSize)}
+        self.bounded_symbols = {step.symbol for step in steps if isinstance(step, BindSize)}
         self.may_use_threads = False
         self._kernels = _load_kernels(kernels, unaligned, target)
         self._dispatcher = Symbol("dispatcher")
         self._handlers: list[tuple[Handler, list[Symbol]]] = []
         self._products: dict[gemm.Product, tuple[Callable[[FactorValues], gemm.Product], list[Symbol]]] = {}
 
-    def late_words(self, sizes: FactorValues) -> tuple[FactorValues, list[object]]:
-        """Return `sizes` with the late words added, and the objects to which those point. Start workers if needed."""
+    def size_dependent_arguments(self, sizes: FactorValues) -> tuple[FactorValues, list[object]]:
+        """Return `sizes` with these arguments added, and the objects that they point to. Start workers if needed."""
         dispatcher = partial(_dispatch, self._handlers, sizes)
         values = FactorValues(sizes)
         values[self._dispatcher] = id(dispatcher)
@@ -127,7 +127,7 @@ class CallPlanner:
         uses_threads = self.may_use_threads
         for product_for, symbols in self._products.values():
             call = gemm.plan_call(product_for(sizes), self.target, threads.active_count())
-            values.update(zip(symbols, (call.function, call.tasks, *call.late_arguments), strict=True))
+            values.update(zip(symbols, (call.function, call.tasks, *call.planned_arguments), strict=True))
             keep_alive.append(call)
             uses_threads |= call.tasks > 1
         if uses_threads:
@@ -135,8 +135,8 @@ class CallPlanner:
                 runtime().start_workers()
         return values, keep_alive
 
-    def calls_for(self, step: Step) -> list[Call]:
-        """Return the calls that run `step`. A product with bound symbols needs `product_planner` instead."""
+    def calls_for(self, step: Step) -> list[NativeCall]:
+        """Return the calls that run `step`. A product with bounded symbols needs `product_planner` instead."""
         if isinstance(step, MatmulStep):
             product = gemm.Product.of(step)
             if product not in self._products:
@@ -150,35 +150,38 @@ class CallPlanner:
             return [self.python_call(partial(run_host_call, step), sizes, _pointers(view.access for view in views))]
         if isinstance(step, BoundsCheckStep):
             arguments = [*self.failure_call(step.check).arguments, *_pointers(step.reads())]
-            return [Call(runtime().library["check_bounds"], 1, [*arguments, step.check.low, step.check.high])]
+            return [NativeCall(runtime().library["check_bounds"], 1, [*arguments, step.check.low, step.check.high])]
         call = self._kernel_call(step) if isinstance(step, Kernel) else self._sort_call(step)
         self.may_use_threads |= call.tasks != 1
         return [call]
 
-    def _kernel_call(self, kernel: Kernel) -> Call:
+    def _kernel_call(self, kernel: Kernel) -> NativeCall:
         split = schedule.split_into_tasks(kernel, self.target)
         arguments: Arguments = [*render.pointer_arguments(kernel), *render.integer_arguments(kernel, split)]
-        return Call(self._kernels[kernel].address, 1 if split is None else split.tasks, arguments)
+        return NativeCall(self._kernels[kernel].address, 1 if split is None else split.tasks, arguments)
 
-    def _sort_call(self, step: Step) -> Call:
+    def _sort_call(self, step: Step) -> NativeCall:
         assert isinstance(step, SortStep)
         rows, length = step.rows, step.length
-        if self.bound_symbols_of((rows, length)):
+        if self.bounded_symbols_of((rows, length)):
             rows_per_task, tasks = rows, 1
         else:
             rows_per_task = derive(_rows_per_sort_task, rows, length, low=1)
             tasks = derive(max, (rows + rows_per_task - 1) // rows_per_task, 1)
         arguments: Arguments = [*_pointers([step.keys, step.scratch, step.out]), rows, length, rows_per_task]
-        return Call(_load_argsort_kernel()["argsort"], tasks, arguments)
+        return NativeCall(_load_argsort_kernel()["argsort"], tasks, arguments)
 
-    def product_calls(self, step: MatmulStep, planned_words: Sequence[int]) -> list[Call]:
+    def product_calls(self, step: MatmulStep, planned_words: Sequence[int]) -> list[NativeCall]:
         """Return the call that multiplies and, if the product may be deep, the call that adds up its chunks."""
         function, tasks, *integers = planned_words
         arguments: Arguments = [*_pointers([step.a, step.b, step.out]), (GEMM_SCRATCH, 0), *integers]
         sum_function = gemm.sum_function_for(gemm.Product.of(step), self.target)
-        return [Call(function, tasks, arguments), *([] if sum_function is None else [Call(sum_function, 1, arguments)])]
+        return [
+            NativeCall(function, tasks, arguments),
+            *([] if sum_function is None else [NativeCall(sum_function, 1, arguments)]),
+        ]
 
-    def product_planner(self, product: gemm.Product) -> Call:
+    def product_planner(self, product: gemm.Product) -> NativeCall:
         """Return a call that plans a product as the program runs, and writes the planned words after its arguments."""
         gemm.load_kernels(product, self.target)
         self.may_use_threads = True
@@ -188,26 +191,28 @@ class CallPlanner:
 
         def plan(sizes: FactorValues, address: int) -> None:
             running.call = call = plan_call(product_for(sizes), target, threads.active_count())
-            words_at(address, gemm.PLANNED_WORD_COUNT)[:] = [call.function, call.tasks, *call.late_arguments]
+            words_at(address, gemm.PLANNED_WORD_COUNT)[:] = [call.function, call.tasks, *call.planned_arguments]
 
         return self.python_call(plan, product)
 
-    def bound_symbols_of(self, sizes: object) -> list[Symbol]:
-        """Return the bound symbols that occur in `sizes`, which is anything that `symbols_of` can search."""
-        return [symbol for symbol in symbols_of(sizes) if symbol in self.bound_symbols] if self.bound_symbols else []
+    def bounded_symbols_of(self, sizes: object) -> list[Symbol]:
+        """Return the bounded symbols that occur in `sizes`, which is anything that `symbols_of` can search."""
+        return (
+            [symbol for symbol in symbols_of(sizes) if symbol in self.bounded_symbols] if self.bounded_symbols else []
+        )
 
-    def python_call(self, handler: Handler, sizes: object = (), arguments: Arguments = ()) -> Call:
+    def python_call(self, handler: Handler, sizes: object = (), arguments: Arguments = ()) -> NativeCall:
         """Return a call of `handler`, which can evaluate `sizes`. An exception ends the run, and is propagated."""
-        symbols = self.bound_symbols_of(sizes)
+        symbols = self.bounded_symbols_of(sizes)
         self._handlers.append((handler, symbols))
         header = [from_symbol(self._dispatcher), len(self._handlers) - 1, *map(from_symbol, symbols)]
-        return Call(runtime().library["call_python"], 1, [*header, *arguments])
+        return NativeCall(runtime().library["call_python"], 1, [*header, *arguments])
 
-    def failure_call(self, check: BoundsCheck) -> Call:
+    def failure_call(self, check: BoundsCheck) -> NativeCall:
         """Return a call that raises the error of `check`. The least and greatest value must follow its arguments."""
         return self.python_call(partial(_raise_failure, check), check)
 
-    def profiler_event(self, next_step: Step | None) -> Call:
+    def profiler_event(self, next_step: Step | None) -> NativeCall:
         """Return a call that tells the profiler which kernel starts next, if any."""
         is_kernel = next_step is not None and not isinstance(next_step, BoundsCheckStep)
         kernel_info = _kernel_info(next_step) if next_step and is_kernel else None
@@ -221,7 +226,7 @@ def words_at(address: int, count: int) -> ctypes.Array[ctypes.c_int64]:
 
 
 def _dispatch(handlers: Sequence[tuple[Handler, list[Symbol]]], sizes: FactorValues, address: int) -> None:
-    """Call a handler. At `address` are its number, the values of its bound symbols, and then its arguments."""
+    """Call a handler. At `address` are its number, the values of its bounded symbols, and then its arguments."""
     handler, symbols = handlers[ctypes.c_int64.from_address(address).value]
     if symbols:
         sizes = FactorValues(sizes)

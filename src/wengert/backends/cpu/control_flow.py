@@ -7,15 +7,16 @@ registers and optimize across steps. Large kernels, matrix products, sorts and P
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from wengert.backends.cpu import gemm, render, schedule, tapes
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot
 from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, words_at
-from wengert.backends.cpu.frames import Frame
 from wengert.backends.cpu.induction import walks_through_array
+from wengert.backends.cpu.nest_function import NestFunction
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument
 from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
@@ -44,6 +45,7 @@ from wengert.core.ir.scalar import Expr, walk
 from wengert.core.sizes.numbers import Size, from_symbol, provably_at_most
 from wengert.core.sizes.polynomials import Symbol
 from wengert.core.sizes.substitution import symbols_of
+from wengert.ops.tape import LoopTape
 
 _ControlFlow = WhileLoop | Conditional | BindSize | TapeStep
 
@@ -55,13 +57,13 @@ _MAX_TIGHT_LOOP_WORK = 512  # In an iteration with more work, a check for signal
 _WORK_BETWEEN_SIGNAL_CHECKS = 1 << 27  # After this much work, a loop lets Python handle signals such as Ctrl-C.
 
 
-class Group(NamedTuple):
-    """Steps at the top level of a plan that become one function, or a single step that needs no control flow.
+class Region(NamedTuple):
+    """Steps at the top level of a plan that become one function.
 
     Attributes:
-        shared: The buffers that are also used outside the group, including inputs, outputs and constants.
-        live_after: The buffers that are used after the group.
-        initial_values: The scalars whose values, when the group starts, depend on nothing but sizes.
+        shared: The buffers that are also used outside the region, including inputs, outputs and constants.
+        live_after: The buffers that are used after the region.
+        initial_values: The scalars whose values, when the region starts, depend on nothing but sizes.
     """
 
     steps: Sequence[Step]
@@ -70,10 +72,10 @@ class Group(NamedTuple):
     initial_values: dict[Buffer, Expr]
 
 
-def group_steps(plan: Plan) -> list[Group | Step]:
-    """Return the plan's steps, with each outermost loop or conditional as a group.
+def split_into_regions(plan: Plan) -> list[Region | Step]:
+    """Return the plan's steps, with each outermost loop or conditional as a region.
 
-    A step whose result only registers hold, a bound size or a record's address, forms a group with all later steps.
+    A step whose result only registers hold, a bounded size or a record's address, forms a region with all later steps.
     """
     steps = plan.steps
     if not any(isinstance(step, _ControlFlow) for step in steps):
@@ -82,7 +84,7 @@ def group_steps(plan: Plan) -> list[Group | Step]:
     last_use = last_uses([*uses, plan.outputs])
     seen = set(plan.inputs)
     known: dict[Buffer, Expr] = {}
-    items: list[Group | Step] = []
+    items: list[Region | Step] = []
     for position, step in enumerate(steps):
         if isinstance(step, _ControlFlow):
             end = position + 1 if bodies_of(step) else len(steps)
@@ -90,7 +92,7 @@ def group_steps(plan: Plan) -> list[Group | Step]:
             live_after = {buffer for buffer in used if last_use[buffer] >= end}
             shared = live_after | {buffer for buffer in used if buffer in seen or buffer.data is not None}
             initial_values = {buffer: value for buffer, value in known.items() if buffer in used}
-            items.append(Group(steps[position:end], shared, live_after, initial_values))
+            items.append(Region(steps[position:end], shared, live_after, initial_values))
             if end == len(steps):
                 break
         else:
@@ -115,9 +117,9 @@ def buffers_in(steps: Iterable[Step]) -> set[Buffer]:
     return {buffer for step in walk_steps(steps) for buffer in own_buffers(step)}
 
 
-def inline_kernels(group: Group) -> set[Kernel]:
-    """Return the kernels that the function for `group` contains. It calls the others."""
-    steps = list(walk_steps(group.steps))
+def inline_kernels(region: Region) -> set[Kernel]:
+    """Return the kernels that the function for `region` contains. It calls the others."""
+    steps = list(walk_steps(region.steps))
     kernels = [step for step in steps if isinstance(step, Kernel)]
     symbols = {step.symbol for step in steps if isinstance(step, BindSize)}
     bounded = {x for x in kernels if not symbols.isdisjoint(symbols_of([nest.shape for nest in x.nests]))}
@@ -140,8 +142,8 @@ def _work(step: Step) -> int:
     return 1
 
 
-class Surroundings(NamedTuple):
-    """What the function for a group of steps needs to know about the rest of the program.
+class ProgramContext(NamedTuple):
+    """What the function for a region needs to know about the rest of the program.
 
     Attributes:
         locate: Returns where a buffer lies, unless it lies on a tape.
@@ -159,48 +161,50 @@ class Surroundings(NamedTuple):
     is_profiled: bool
 
 
-def render_group(group: Group, name: str, surroundings: Surroundings) -> tuple[list[Function], list[Argument]]:
-    """Return the functions for `group`, of which the kernel `name` runs the group, and the arguments of that kernel."""
-    frame = Frame(name, surroundings.planner, surroundings.locate)
-    _ControlFlowEmitter(frame, group, surroundings).emit()
-    return [frame.f, frame.entry_point()], frame.arguments
+def render_region(region: Region, name: str, context: ProgramContext) -> tuple[list[Function], list[Argument]]:
+    """Return the functions for `region`, of which the kernel `name` runs the region, and that kernel's arguments."""
+    nest = NestFunction(name, context.planner, context.locate)
+    _ControlFlowEmitter(nest, region, context).emit()
+    return [nest.f, nest.entry_point()], nest.arguments
 
 
 class _ControlFlowEmitter:
-    """Emits a group of steps into a frame.
+    """Emits a region into a `NestFunction`.
 
     Attributes:
         cursors: For each tape, the distance from the tape table to the top of the stack.
+        filling: The tapes that the loops around the current step push to, and do not pop from.
         fuel: The work that is left until the next check for signals.
-        unchecked_charges: How many places so far take an unknown amount of work from the fuel without checking it.
+        unchecked_charges: The number of fuel deductions emitted that no signal check covers yet.
     """
 
-    def __init__(self, frame: Frame, group: Group, surroundings: Surroundings) -> None:
-        self.frame = frame
-        self.f = f = frame.f
-        self.group = group
-        self.surroundings = surroundings
-        self.planner = surroundings.planner
-        steps = list(walk_steps(group.steps))
-        on_tapes = tape_buffers(group.steps)
+    def __init__(self, nest: NestFunction, region: Region, context: ProgramContext) -> None:
+        self.nest = nest
+        self.f = f = nest.f
+        self.region = region
+        self.context = context
+        self.planner = context.planner
+        steps = list(walk_steps(region.steps))
+        on_tapes = tape_buffers(region.steps)
         buffers = [buffer for step in steps for buffer in own_buffers(step) if buffer not in on_tapes]
         buffers += [GEMM_SCRATCH for step in steps if isinstance(step, MatmulStep)]
-        frame.place(list(dict.fromkeys(buffers)), group.shared, surroundings.may_alias, Capacities(group.steps))
+        nest.place(list(dict.fromkeys(buffers)), region.shared, context.may_alias, Capacities(region.steps))
 
         used_tapes = dict.fromkeys(step.tape for step in steps if isinstance(step, TapeStep))
         if used_tapes:
-            self.tape_table = frame.parameter(surroundings.tape_table, POINTER, "noalias")
-        positions = [surroundings.tape_allocator.positions[tape] for tape in used_tapes]
+            self.tape_table = nest.parameter(context.tape_table, POINTER, "noalias")
+        positions = [context.tape_allocator.positions[tape] for tape in used_tapes]
         self.cursors = {n: StackSlot(f, self._tape_word(n, tapes.CURSOR).load()) for n in positions}
+        self.filling: set[LoopTape] = set()
         self.fuel = StackSlot(f, _WORK_BETWEEN_SIGNAL_CHECKS)
         self.unchecked_charges = 0
 
     def emit(self) -> None:
-        group = self.group
-        for buffer, value in group.initial_values.items():
+        region = self.region
+        for buffer, value in region.initial_values.items():
             self._emit_inline_kernel(Kernel([LoopNest((), [Store(Access(buffer, 0, ()), value)])]))
-        self._emit_steps(group.steps, self.surroundings.is_profiled)
-        self.frame.write_back(group.live_after.intersection(x.buffer for step in group.steps for x in step.writes()))
+        self._emit_steps(region.steps, self.context.is_profiled)
+        self.nest.write_back(region.live_after.intersection(x.buffer for step in region.steps for x in step.writes()))
         for position, cursor in self.cursors.items():
             self._tape_word(position, tapes.CURSOR).store(cursor.get())
         self.f.ret(0)
@@ -212,11 +216,12 @@ class _ControlFlowEmitter:
             # A loop without calls is a single event, because events would take far longer than its steps.
             has_inner_events = is_profiled and bool(bodies_of(step)) and not self._is_all_inline(step)
             if is_profiled and not isinstance(step, BindSize | TapeStep):
-                self.frame.call([self.planner.profiler_event(None if has_inner_events else step)])
+                self.nest.call([self.planner.profiler_event(None if has_inner_events else step)])
             work = _work(step)
             match step:
                 case WhileLoop():
-                    work += self._emit_loop(step, has_inner_events)
+                    with self._recording_tape_use(step):
+                        work += self._emit_loop(step, has_inner_events)
                 case Conditional():
                     work += self._emit_conditional(step, has_inner_events)
                 case _:
@@ -227,41 +232,41 @@ class _ControlFlowEmitter:
         return total_work
 
     def _is_all_inline(self, outer_step: Step) -> bool:
-        steps = [step for step in walk_steps([outer_step]) if step not in self.surroundings.inline]
+        steps = [step for step in walk_steps([outer_step]) if step not in self.context.inline]
         return not any(isinstance(step, Kernel | MatmulStep | SortStep | HostCall) for step in steps)
 
     def _emit_simple_step(self, step: Step) -> None:
-        frame = self.frame
+        nest = self.nest
         match step:
-            case Kernel() if step in self.surroundings.inline:
+            case Kernel() if step in self.context.inline:
                 self._emit_inline_kernel(step)
             case BoundsCheckStep():
                 self._emit_check(step)
             case BindSize():
-                frame.symbol_values[step.symbol] = self._address(step.value).load()
+                nest.symbol_values[step.symbol] = self._address(step.value).load()
             case TapeStep():
                 self._emit_tape_step(step)
-            case MatmulStep() if self.planner.bound_symbols_of(product := gemm.Product.of(step)):
-                planned_words = frame.ask_python(self.planner.product_planner(product), gemm.PLANNED_WORD_COUNT)
+            case MatmulStep() if self.planner.bounded_symbols_of(product := gemm.Product.of(step)):
+                planned_words = nest.call_python(self.planner.product_planner(product), gemm.PLANNED_WORD_COUNT)
                 symbols = [Symbol("gemm", -math.inf) for _ in range(gemm.PLANNED_WORD_COUNT)]
-                frame.symbol_values.update((symbol, planned_words.load_word(n)) for n, symbol in enumerate(symbols))
-                frame.call(self.planner.product_calls(step, list(map(from_symbol, symbols))), [step.out.buffer])
+                nest.symbol_values.update((symbol, planned_words.load_word(n)) for n, symbol in enumerate(symbols))
+                nest.call(self.planner.product_calls(step, list(map(from_symbol, symbols))), [step.out.buffer])
             case _:
-                frame.call(self.planner.calls_for(step), {access.buffer for access in step.writes()})
+                nest.call(self.planner.calls_for(step), {access.buffer for access in step.writes()})
 
     def _emit_inline_kernel(self, kernel: Kernel) -> None:
-        sizes = {size: self.frame.size(size) for size in schedule.kernel_sizes(kernel)}
+        sizes = {size: self.nest.size(size) for size in schedule.kernel_sizes(kernel)}
         render.emit_inline_kernel(self.f, kernel, self.planner.target, self._address, sizes)
 
     def _address(self, access: Access) -> Register:
-        return self.frame.address(access.buffer, access.offset)
+        return self.nest.address(access.buffer, access.offset)
 
     def _emit_loop(self, loop: WhileLoop, is_profiled: bool) -> int:
         """Emit the loop, and return the work that it does not take from the fuel itself."""
         f, trip_count = self.f, loop.trip_count
 
         def condition() -> Register:
-            return self.frame.addresses[loop.carry[0]].load("i8").not_equals(0)
+            return self.nest.addresses[loop.carry[0]].load("i8").not_equals(0)
 
         earlier_charges = self.unchecked_charges
         with f.when(condition()), f.forever() as break_loop:
@@ -278,14 +283,14 @@ class _ControlFlowEmitter:
         return trip_count * work if trip_count and is_short else 0
 
     def _charge(self, work: int) -> None:
-        self.fuel.set(self.fuel.get() - self.frame.size(work))
+        self.fuel.set(self.fuel.get() - self.nest.size(work))
         self.unchecked_charges += 1
 
     def _check_fuel(self) -> None:
         f = self.f
         with f.when(self.fuel.get() < 0, unlikely=True):
             self.fuel.set(_WORK_BETWEEN_SIGNAL_CHECKS)
-            self.frame.return_if_raised(f.call(INT, "check_signals", attributes="memory(inaccessiblemem: readwrite)"))
+            self.nest.return_if_raised(f.call(INT, "check_signals", attributes="memory(inaccessiblemem: readwrite)"))
 
     def _emit_conditional(self, conditional: Conditional, is_profiled: bool) -> int:
         """Emit the conditional, and return the most work that a branch does not take from the fuel itself."""
@@ -298,34 +303,48 @@ class _ControlFlowEmitter:
         return max(works)
 
     def _emit_check(self, step: BoundsCheckStep) -> None:
-        f, frame = self.f, self.frame
+        f, nest = self.f, self.nest
         least, greatest = self._address(step.least).load(), self._address(step.greatest).load()
-        with f.when((least < frame.size(step.check.low)) | (greatest > frame.size(step.check.high)), unlikely=True):
-            words = [*frame.integers_of(self.planner.failure_call(step.check)), least, greatest]
-            f.call(INT, "call_python", frame.store_words(words), 0, 0, attributes="cold")
+        with f.when((least < nest.size(step.check.low)) | (greatest > nest.size(step.check.high)), unlikely=True):
+            words = [*nest.integers_of(self.planner.failure_call(step.check)), least, greatest]
+            f.call(INT, "call_python", nest.store_words(words), 0, 0, attributes="cold")
             f.ret(EXCEPTION_SET)
 
     def _tape_word(self, position: int, field: int) -> Register:
         return self.tape_table + 8 * (position + field)
 
+    @contextmanager
+    def _recording_tape_use(self, loop: WhileLoop) -> Iterator[None]:
+        """After the outermost loop that fills a tape, store how much the tape holds, for the next call to allocate."""
+        steps = [step for step in walk_steps(loop.body) if isinstance(step, TapeStep)]
+        filled = {step.tape for step in steps} - {step.tape for step in steps if not step.is_push} - self.filling
+        self.filling |= filled
+        yield
+        self.filling -= filled
+        allocator = self.context.tape_allocator
+        for position in sorted(allocator.positions[tape] for tape in filled):
+            used_bytes = self.nest.integer_parameter(allocator.used_bytes.ctypes.data).convert("inttoptr", POINTER)
+            used = self.cursors[position].get() - self._tape_word(position, tapes.START).load()
+            (used_bytes + 8 * position).store(used)
+
     def _emit_tape_step(self, step: TapeStep) -> None:
-        frame, allocator = self.frame, self.surroundings.tape_allocator
+        nest, allocator = self.nest, self.context.tape_allocator
         position = allocator.positions[step.tape]
         cursor = self.cursors[position]
-        record_bytes = frame.size(sum(buffer.nbytes for buffer in step.buffers))
+        record_bytes = nest.size(sum(buffer.nbytes for buffer in step.buffers))
         if step.is_push:
             is_full = cursor.get() + record_bytes > self._tape_word(position, tapes.LIMIT).load()
             with self.f.when(is_full, unlikely=True):
                 self._tape_word(position, tapes.CURSOR).store(cursor.get())
                 grow = self.planner.python_call(lambda _, address: allocator.grow(*words_at(address, 3)))
                 # The table's address escapes with the last word, which tells LLVM that the call changes the table.
-                frame.ask_python(grow, 0, self.tape_table.load(), position, record_bytes, self.tape_table)
+                nest.call_python(grow, 0, self.tape_table.load(), position, record_bytes, self.tape_table)
                 cursor.set(self._tape_word(position, tapes.CURSOR).load())
         else:
             cursor.set(cursor.get() - record_bytes)
         address = self.tape_table + cursor.get()
         for buffer in step.buffers:
-            frame.addresses[buffer] = address
-            address += frame.size(buffer.nbytes)
+            nest.addresses[buffer] = address
+            address += nest.size(buffer.nbytes)
         if step.is_push:
             cursor.set(cursor.get() + record_bytes)

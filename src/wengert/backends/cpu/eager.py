@@ -452,7 +452,7 @@ def _matmul_launch(a_layout: _Layout, b_layout: _Layout) -> _EagerLaunch | None:
     step = MatmulStep(shape, depth, a, b, dense_access(buffer, shape))
     product, target = gemm.Product.of(step), toolchain.host_target()
     call = gemm.plan_call(product, target, threads.active_count())
-    calls = [_KernelCall(call.function, call.tasks, (0, 1, 2, 3), [0, 0, 0, 0, *call.late_arguments])]
+    calls = [_KernelCall(call.function, call.tasks, (0, 1, 2, 3), [0, 0, 0, 0, *call.planned_arguments])]
     if (sum_function := gemm.sum_function_for(product, target)) is not None:
         calls.append(calls[0]._replace(function=sum_function, tasks=1))
     return _prepare_launch(calls, [ArrayType(shape, dtype), ArrayType((gemm.scratch_bytes(),), uint8)], call)

@@ -17,8 +17,8 @@ import numpy as np
 
 from wengert.backends.cpu import control_flow, gemm, rewrites, toolchain
 from wengert.backends.cpu.allocator import allocator, array_factory
-from wengert.backends.cpu.calls import GEMM_SCRATCH, Call, CallPlanner
-from wengert.backends.cpu.control_flow import Group
+from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, NativeCall
+from wengert.backends.cpu.control_flow import Region
 from wengert.backends.cpu.runtime import Argument, ArrayFactory, Command, CommandTable, immediate, make_runner, runtime
 from wengert.backends.cpu.tapes import TapeAllocator
 from wengert.compiler import memory, pipeline
@@ -104,8 +104,8 @@ class CPUProgram:
         self._tapes = TapeAllocator(step.tape for step in steps if isinstance(step, TapeStep))
         self._tape_table: Argument = (len(plan.inputs) + len(allocated_types) + 1, 0)
 
-        items = control_flow.group_steps(plan)
-        inline = {kernel for item in items if isinstance(item, Group) for kernel in control_flow.inline_kernels(item)}
+        items = control_flow.split_into_regions(plan)
+        inline = {kernel for item in items if isinstance(item, Region) for kernel in control_flow.inline_kernels(item)}
         called = [step for step in steps if isinstance(step, Kernel) and step not in inline]
         # An output that is updated in place may be the memory of an input, which need not be aligned.
         unaligned = {plan.outputs[n] for n in self.in_place} | tape_buffers(plan.steps)
@@ -113,7 +113,7 @@ class CPUProgram:
             self._planner = planner = CallPlanner(steps, called, unaligned, toolchain.host_target())
             commands = self._commands_for(items, inline)
             used_buffers = control_flow.buffers_in(plan.steps)
-            work = _MAX_WORK_WITH_GIL + 1 if planner.bound_symbols else sum(map(_estimate_work, steps))
+            work = _MAX_WORK_WITH_GIL + 1 if planner.bounded_symbols else sum(map(_estimate_work, steps))
             self._table = CommandTable(
                 commands,
                 releases_gil=derive(operator.gt, work, _MAX_WORK_WITH_GIL),
@@ -130,7 +130,7 @@ class CPUProgram:
             factories.append(self._tapes.new_table)
         if type(self._temporary_bytes) is Size:
             check_workspace(self.plan, self._offsets, self._temporary_bytes, sizes)
-        values, keep_alive = self._planner.late_words(sizes)
+        values, keep_alive = self._planner.size_dependent_arguments(sizes)
         return CPUExecutable(self, self._table.encode(values), factories, keep_alive)
 
     def listing(self) -> list[str]:
@@ -143,16 +143,16 @@ class CPUProgram:
 
     # Encoding the steps as commands
 
-    def _commands_for(self, items: Sequence[Group | Step], inline: set[Kernel]) -> list[Command]:
+    def _commands_for(self, items: Sequence[Region | Step], inline: set[Kernel]) -> list[Command]:
         plan, planner = self.plan, self._planner
         may_alias = {x for output, input in self.in_place.items() for x in (plan.outputs[output], plan.inputs[input])}
-        surroundings = control_flow.Surroundings(
+        context = control_flow.ProgramContext(
             planner, self._locate, inline, may_alias, self._tapes, self._tape_table, self._is_profiled
         )
         commands = []
         for item in items:
-            if isinstance(item, Group):
-                commands.append(self._load_group(item, surroundings))
+            if isinstance(item, Region):
+                commands.append(self._load_region(item, context))
                 continue
             if self._is_profiled:
                 commands.append(self._command(planner.profiler_event(item)))
@@ -161,14 +161,14 @@ class CPUProgram:
             commands.append(self._command(planner.profiler_event(None)))
         return commands
 
-    def _load_group(self, group: Group, surroundings: control_flow.Surroundings) -> Command:
+    def _load_region(self, region: Region, context: control_flow.ProgramContext) -> Command:
         """Compile the function of a loop or a conditional, and return the command that calls it."""
-        functions, arguments = control_flow.render_group(group, "nest", surroundings)
-        has_loop = any(isinstance(step, WhileLoop) for step in walk_steps(group.steps))
+        functions, arguments = control_flow.render_region(region, "nest", context)
+        has_loop = any(isinstance(step, WhileLoop) for step in walk_steps(region.steps))
         self._keep_alive.append(library := toolchain.load(functions, runtime().exports, optimize=has_loop))
         return Command(library["nest"], 1, arguments)
 
-    def _command(self, call: Call) -> Command:
+    def _command(self, call: NativeCall) -> Command:
         arguments = [self._locate(*x) if isinstance(x, tuple) else immediate(x) for x in call.arguments]
         return Command(call.function, call.tasks, arguments)
 

@@ -42,13 +42,13 @@ class GemmCall(NamedTuple):
         function: The kernel that multiplies, which runs `tasks` times.
         offset_tables: Three tables of byte offsets, one after the other: of A and B for each product in the batch, of
             the rows of A, and of the runs of A.
-        late_arguments: The addresses of the three tables, and then the `GemmArguments`.
+        planned_arguments: The addresses of the three tables, and then the `GemmArguments`.
     """
 
     function: int
     tasks: int
     offset_tables: np.ndarray
-    late_arguments: Sequence[int]
+    planned_arguments: Sequence[int]
 
 
 class Product(NamedTuple):
@@ -71,7 +71,7 @@ class Product(NamedTuple):
         return cls(dtype, step.shape, step.depth, a, b, tuple(row_axes), tuple(depth_axes), step.accumulates)
 
 
-PLANNED_WORD_COUNT = 5 + len(GemmArguments._fields)  # The `function`, `tasks` and `late_arguments` of a `GemmCall`.
+PLANNED_WORD_COUNT = 5 + len(GemmArguments._fields)  # The `function`, `tasks` and `planned_arguments` of a `GemmCall`.
 
 
 def scratch_bytes() -> int:

@@ -12,7 +12,8 @@ from wengert.core.dtypes import int64
 from wengert.core.ir.scalar import Expr
 
 # An integer as a sum of terms with coefficients. A term is 1, a buffer whose value changes from iteration to iteration
-# and is taken at an iteration's start, or a node that has one of a few values in all iterations. None is anything else.
+# and is taken at an iteration's start, a loop-invariant expression, or a select between such expressions. None stands
+# for anything else.
 _Affine = dict[Hashable, int] | None
 
 

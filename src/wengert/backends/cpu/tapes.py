@@ -47,15 +47,17 @@ class TapeTable(np.ndarray):
 
 
 class TapeAllocator:
-    """Allocates the tapes for each call of a program, with the capacities that earlier calls have needed.
+    """Allocates the tapes for each call of a program, with the capacities that the latest forward pass has needed.
 
     Attributes:
         positions: The position of each tape's words in the table.
+        used_bytes: By position, how much each tape held when a loop last finished filling it. Compiled code stores
+            these words, so a loop that fails or is interrupted leaves no demand for memory behind.
     """
 
     def __init__(self, tapes: Iterable[LoopTape]) -> None:
         self.positions = {tape: 1 + 3 * n for n, tape in enumerate(dict.fromkeys(tapes))}
-        self.capacities: dict[int, int] = {}  # For the tapes that have grown, by position.
+        self.used_bytes = np.zeros(1 + 3 * len(self.positions), int64)
         words = [0]
         end = 8 * (1 + 3 * len(self.positions))
         for _ in self.positions:
@@ -69,14 +71,13 @@ class TapeAllocator:
         table[: len(self._initial_words)] = self._initial_words
         table[0] = id(table)
         table.blocks = {}
-        for position, capacity in self.capacities.copy().items():  # Another thread's call may add a capacity.
-            table.move(position, capacity)
+        for position, used in enumerate(self.used_bytes.tolist()):
+            if used > INITIAL_CAPACITY:
+                table.move(position, 1 << (used - 1).bit_length())
         return table
 
     def grow(self, table_id: int, position: int, record_bytes: int) -> None:
         """Make room for a record on a tape. No earlier record of that tape is in use during a push."""
         table = cast("TapeTable", ctypes.cast(table_id, ctypes.py_object).value)
         start, cursor, limit = table[position : position + LIMIT + 1].tolist()
-        capacity = max(2 * (limit - start), cursor - start + record_bytes)
-        table.move(position, capacity)
-        self.capacities[position] = max(capacity, self.capacities.get(position, 0))
+        table.move(position, max(2 * (limit - start), cursor - start + record_bytes))

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from wengert.compiler.window_ops import read_for
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var
 from wengert.core.op import no_fp_warnings
 from wengert.core.sizes.numbers import provably_at_most
@@ -186,6 +187,5 @@ class _Rewriter:
         if isinstance(op, ScatterAdd) and results[0].type.dtype.kind == "b":
             return args[0] if values[1] is not None and not values[1] else None
         if isinstance(op, Update | DynamicUpdate) and (read := self.producers.get(args[1])):
-            same_window = Slice(op.window) if isinstance(op, Update) else DynamicSlice(op.window, op.axes)
-            return args[0] if read.op == same_window and read.args == (args[0], *args[2:]) else None
+            return args[0] if read.op == read_for(op) and read.args == (args[0], *args[2:]) else None
         return None

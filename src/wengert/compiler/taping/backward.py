@@ -14,7 +14,7 @@ import numpy as np
 
 from wengert.compiler.taping.forward import apply_equation, read_atom
 from wengert.compiler.taping.planning import BlockPlan, Method, atoms_read_by_rules, operands_of
-from wengert.compiler.taping.windows import READS, add_at, read_for, write_for
+from wengert.compiler.window_ops import READS, add_at, read_for, write_for
 from wengert.core.cotangent_types import Cotangent, DeferredCotangent, MaskedCotangent
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
@@ -39,8 +39,8 @@ class BackwardBlock:
     """The backward pass of one block.
 
     Args:
-        values: The values of the forward pass that come from outside: the inputs that are passed or counted, and the
-            last version of each restored chain. For the outermost block, these are all values.
+        values: The values of the forward pass that come from outside: the inputs that the enclosing block supplies, the
+            loop counters, and the last version of each restored chain. For the outermost block, these are all values.
 
     Attributes:
         cotangents: The sum of the contributions so far to the cotangent of each variable.
@@ -223,8 +223,8 @@ class BackwardBlock:
             )
             number = steps_left - 1
             known = {inputs[n]: x for n, x in zip(passed, passed_values, strict=True)}
-            for n in block.counters.keys() & passed:
-                increment, sign = block.counters[n]
+            for n in block.induction_variables.keys() & passed:
+                increment, sign = block.induction_variables[n]
                 distance = cast(number, increment.type.dtype) * read_atom(known, increment)
                 known[inputs[n]] = known[inputs[n]] + distance if sign > 0 else known[inputs[n]] - distance
             known.update(zip([chain.versions[-1] for chain in chains], arrays, strict=True))
@@ -253,12 +253,12 @@ class BackwardBlock:
         passed = sorted({n for plan in plans for n in plan.inputs_from_parent()})
         restored = sorted({chain.output for plan in plans for chain in plan.restored_chains})
         # The arrays that every branch restores go back to the enclosing block, by their position among the operands.
-        given_back = [
+        restored_operands = [
             chains[0].input for output in restored if (chains := self.block.inner_chains(position, results[output]))
         ]
         seeded = [n for n, var in enumerate(results) if var in self.cotangents]
         wanted = [n for n in range(len(operands)) if any(p.block.program.inputs[n] in p.block.active for p in plans)]
-        started = [n for n in wanted if operands[n] in self.cotangents and operands[n] not in operands[:n]]
+        with_running_total = [n for n in wanted if operands[n] in self.cotangents and operands[n] not in operands[:n]]
 
         def run_branch(plan: BlockPlan, values: list[Value]) -> list[Value]:
             inputs, outputs = plan.block.program.inputs, plan.block.program.outputs
@@ -266,17 +266,18 @@ class BackwardBlock:
             known = {inputs[n]: x for n, x in zip(passed, passed_values, strict=True)}
             known |= {chain.versions[-1]: arrays[restored.index(chain.output)] for chain in plan.restored_chains}
             inner = BackwardBlock(plan, known)
-            inner.set_groups([inputs[n] for n in started], totals)
+            inner.set_groups([inputs[n] for n in with_running_total], totals)
             inner.add_groups([outputs[n] for n in seeded], seeds)
             inner.run()
-            return [*[inner.values[inputs[n]] for n in given_back], *inner.take_groups(inputs[n] for n in wanted)]
+            first_versions = [inner.values[inputs[n]] for n in restored_operands]
+            return [*first_versions, *inner.take_groups(inputs[n] for n in wanted)]
 
         values = [self._value(atom) for atom in (*[operands[n] for n in passed], *[results[n] for n in restored])]
-        values += self.take_groups([*[results[n] for n in seeded], *[operands[n] for n in started]])
-        found = branch([partial(run_branch, plan) for plan in plans], self._value(index), values)
-        arrays, groups = split_list(found, len(given_back))
+        values += self.take_groups([*[results[n] for n in seeded], *[operands[n] for n in with_running_total]])
+        branch_results = branch([partial(run_branch, plan) for plan in plans], self._value(index), values)
+        arrays, groups = split_list(branch_results, len(restored_operands))
         self.add_groups([operands[n] for n in wanted], groups)
-        for n, array in zip(given_back, arrays, strict=True):
+        for n, array in zip(restored_operands, arrays, strict=True):
             if isinstance(first_version := operands[n], Var):
                 self.values.setdefault(first_version, array)
 

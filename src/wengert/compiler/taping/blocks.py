@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wengert.compiler.taping.windows import WRITES
+from wengert.compiler.window_ops import WRITES
 from wengert.core.ir.program import Atom, Equation, Literal, Program, Var, variables_in
 from wengert.core.op import Operation
 from wengert.core.sizes.numbers import estimate
@@ -54,10 +54,10 @@ class Chain:
     is_restored: bool = False
 
 
-class Counter(NamedTuple):
-    """An integer carry to which each step adds `sign` times `step`, which is a literal or an invariant input."""
+class InductionVariable(NamedTuple):
+    """An integer carry to which each step adds `sign` times `increment`, a literal or an invariant input."""
 
-    step: Atom
+    increment: Atom
     sign: int
 
 
@@ -71,7 +71,7 @@ class Block:
         active: The variables that get a cotangent.
         children: The blocks of each loop and branch among the equations, by the equation's position.
         chains: By the position of the output, the arrays that the block updates in place.
-        counters: By position, the carries whose value follows from the number of the step.
+        induction_variables: By position, the carries whose value follows from the number of the step.
     """
 
     program: Program
@@ -80,7 +80,7 @@ class Block:
     active: set[Atom] = field(init=False)
     children: dict[int, list[Block]] = field(init=False)
     chains: dict[int, Chain] = field(init=False)
-    counters: dict[int, Counter] = field(init=False)
+    induction_variables: dict[int, InductionVariable] = field(init=False)
 
     def __post_init__(self) -> None:
         equations = self.program.equations
@@ -100,7 +100,9 @@ class Block:
             if chain is not None and self.chain_of.keys().isdisjoint(chain.versions):
                 self.chains[output] = chain
                 self.chain_of |= dict.fromkeys(chain.versions, chain)
-        self.counters = {n: counter for n in range(self.num_carry) if (counter := self._find_counter(n)) is not None}
+        self.induction_variables = {
+            n: x for n in range(self.num_carry) if (x := self._find_induction_variable(n)) is not None
+        }
 
     @property
     def num_carry(self) -> int:
@@ -108,7 +110,10 @@ class Block:
 
     @property
     def first_operand(self) -> int:
-        """The position among the arguments of `op` that becomes the first input. A branch's index is no input."""
+        """The position among the arguments of `op` that becomes the first input.
+
+        A branch's first argument is its index, which its programs do not receive.
+        """
         return 1 if isinstance(self.op, Branch) else 0
 
     def inner_chains(self, position: int, result: Var) -> list[Chain]:
@@ -122,6 +127,11 @@ class Block:
         return chains if len(chains) == len(blocks) and len({chain.input for chain in chains}) == 1 else []
 
     def _find_chain(self, output: int) -> Chain | None:
+        """Follow the output back through the writes that a backward pass can undo.
+
+        `compiler/in_place.py` follows more ops, because it only asks which buffer a result may reuse. Here every step
+        must overwrite a window whose old elements can be pushed, in all branches and at all levels.
+        """
         version = self.program.outputs[output]
         if not version.type.shape:
             return None
@@ -145,16 +155,16 @@ class Block:
             return None
         return Chain(self.input_positions[version], output, [version, *versions[::-1]], writes[::-1], written_bytes)
 
-    def _find_counter(self, carry: int) -> Counter | None:
+    def _find_induction_variable(self, carry: int) -> InductionVariable | None:
         old, new = self.program.inputs[carry], self.program.outputs[carry]
         if old.type.shape or old.type.dtype.kind not in "iu" or not isinstance(new, Var) or new not in self.positions:
             return None
         op, args, _ = self.program.equations[self.positions[new]]
         if op not in (add, subtract) or args[0] is not old:
             return None
-        step = args[1]
-        is_invariant = isinstance(step, Literal) or self.input_positions.get(step, -1) >= self.num_carry
-        return Counter(step, 1 if op is add else -1) if is_invariant else None
+        increment = args[1]
+        is_invariant = isinstance(increment, Literal) or self.input_positions.get(increment, -1) >= self.num_carry
+        return InductionVariable(increment, 1 if op is add else -1) if is_invariant else None
 
 
 def _blocks_of(equation: Equation, nonzero: set[Atom]) -> list[Block]:

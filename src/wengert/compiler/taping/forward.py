@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from wengert.compiler.taping.planning import BlockPlan
-from wengert.compiler.taping.windows import read_for
+from wengert.compiler.window_ops import read_for
 from wengert.core.debug_hooks import active_hooks
 from wengert.core.ir.program import Atom, Equation, Literal, Var, apply_op
 from wengert.core.values import Value

@@ -22,7 +22,10 @@ from wengert.ops.elementwise import positive
 
 
 def linearize_by_taping(loop: LoopOp, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
-    """Run the loop in the current trace. Return its results, and a pullback that must be called exactly once."""
+    """Run the loop in the current trace. Return its results, and a pullback that must be called exactly once.
+
+    The pullback pops the records that the loop has pushed, so a second call would find the tapes empty.
+    """
     program = merge_windows(_normalize(trace_to_program(partial(apply_op, loop), list(map(type_of, args)))))
     plan = BlockPlan(Block(program, None, wanted))
     plan.plan_rules()

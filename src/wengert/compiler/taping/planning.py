@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from wengert.compiler.kernels import cost
 from wengert.compiler.taping.blocks import Block, Chain, estimate_bytes
-from wengert.compiler.taping.windows import READS, WRITES, read_for
+from wengert.compiler.window_ops import READS, WRITES, read_for
 from wengert.core.dtypes import int64
 from wengert.core.ir.program import Atom, Equation, Literal, Var
 from wengert.core.ir.scalar import Expr, walk
@@ -198,7 +198,7 @@ class BlockPlan:
                 min([option.last_position for option in options], default=math.inf),
             )
         if block.input_positions[var] < block.num_carry:
-            return Option(Method.COUNT, {}) if block.input_positions[var] in block.counters else None
+            return Option(Method.COUNT, {}) if block.input_positions[var] in block.induction_variables else None
         assert self.parent is not None
         outer = self.parent._cheapest(self._argument_of(var), self.position, {})
         # One push in the enclosing block serves all steps of a loop.
@@ -225,7 +225,7 @@ class BlockPlan:
         else:
             self.parent._provide(self._argument_of(atom), self.position)
             if option.method is Method.COUNT:
-                self._provide(block.counters[block.input_positions[atom]].step, position)
+                self._provide(block.induction_variables[block.input_positions[atom]].increment, position)
 
     def _push(self, var: Var) -> Var:
         self.chosen[var] = Option(Method.PUSH, {})

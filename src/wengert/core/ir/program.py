@@ -113,7 +113,7 @@ class Program:
         for equation, dead_variables in zip(self.equations, self._dead_variables, strict=True):
             op, atoms, result_vars = equation
             operands = [read(atom) for atom in atoms]
-            if sizes and id(equation) in self._bound_symbols_used:
+            if sizes and id(equation) in self._bounded_symbols_used:
                 op = substitute_sizes(op, sizes)
             if bindings and isinstance(op, SizeBinding):
                 results = _bind_size(op, operands, sizes, apply)
@@ -131,7 +131,7 @@ class Program:
         return {op.symbol: results[0] for op, _, results in self.equations if isinstance(op, SizeBinding)}
 
     @CachedProperty
-    def _bound_symbols_used(self) -> dict[int, list[Symbol]]:
+    def _bounded_symbols_used(self) -> dict[int, list[Symbol]]:
         """By the id of each equation that needs any of `_bindings`, the symbols in its op and its results."""
         found = {id(x): symbols_of((x.op, [var.type for var in x.results])) for x in self.equations}
         return {key: used for key, symbols in found.items() if (used := [x for x in symbols if x in self._bindings])}
@@ -160,7 +160,7 @@ class Program:
         return Program(self.inputs, tuple(equations), self.outputs)
 
     def _reads_with_sizes(self, equation: Equation) -> list[Var]:
-        return [*equation.reads(), *[self._bindings[x] for x in self._bound_symbols_used.get(id(equation), ())]]
+        return [*equation.reads(), *[self._bindings[x] for x in self._bounded_symbols_used.get(id(equation), ())]]
 
     def map_sizes(self, replace: SizeMap) -> Program:
         """Return the program with `replace` applied to each symbolic size, but not to the symbols that it binds."""
@@ -212,7 +212,7 @@ class Program:
 def _bind_size(op: SizeBinding, operands: list[Value], sizes: dict[Symbol, int], apply: Apply) -> list[Value]:
     """Replay `op`, and enter in `sizes` what its symbol stands for from now on."""
     (length,), old = operands, op.symbol
-    if (size := length.as_bound_size() if isinstance(length, Tracer) else int(length)) is not None:
+    if (size := length.as_bounded_size() if isinstance(length, Tracer) else int(length)) is not None:
         sizes[old] = size
         return operands
     symbol = Symbol(old.name, old.low, min(old.high, bounds(op.capacity)[1]), is_bounded=True)

@@ -1,13 +1,15 @@
 """Rearranges the reads and the writes of windows, so that lowering needs fewer temporary arrays."""
 
+from wengert.compiler.window_ops import read_for
 from wengert.core.ir.program import Atom, Equation, Program, Var, variables_in
 from wengert.ops.broadcasting import Broadcast
-from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
+from wengert.ops.dynamic_slicing import DynamicUpdate
 from wengert.ops.pointwise import Elementwise
-from wengert.ops.slicing import Slice, Update
+from wengert.ops.slicing import Update
 
 
 def order_updates(program: Program) -> Program:
+    """Return a program with the same results, in which fewer updates force a copy of a window."""
     if not any(isinstance(op, Update | DynamicUpdate) for op, _, _ in program.equations):
         return program
     return _delay_fills(_read_parts_back(program))
@@ -26,9 +28,8 @@ def _read_parts_back(program: Program) -> Program:
         args = tuple([windows.get(x, x) for x in args])
         equations.append(Equation(op, args, results))
         if isinstance(op, Update | DynamicUpdate) and args[1] in unused:
-            read = Slice(op.window) if isinstance(op, Update) else DynamicSlice(op.window, op.axes)
             windows[args[1]] = window = Var(args[1].type)
-            equations.append(Equation(read, (*results, *args[2:]), (window,)))
+            equations.append(Equation(read_for(op), (*results, *args[2:]), (window,)))
         unused.difference_update(args)
         if isinstance(op, Elementwise) and results[0].type.shape and results[0] not in outputs:
             unused.update(results)

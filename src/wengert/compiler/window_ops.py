@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from wengert.core.op import Op, Operation
 from wengert.core.values import Value
-from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate
+from wengert.ops.dynamic_slicing import DynamicSlice, DynamicUpdate, ShiftedWindow
 from wengert.ops.gathering import Gather, Scatter, ScatterAdd
 from wengert.ops.slicing import Slice, Update
 
@@ -37,5 +37,5 @@ def add_at(read: Op, total: Value, part: Value, indices: Sequence[Value]) -> Val
     """Return `total` with `part` added to the elements that `read` takes. For bools, adding is a logical or."""
     if isinstance(read, Gather):  # An index may repeat.
         return ScatterAdd(read.count)(total, part, *indices)
-    old = read(total, *indices)
-    return write_for(read)(total, old | part if part.dtype.kind == "b" else old + part, *indices)
+    assert isinstance(read, Slice | DynamicSlice)
+    return (ShiftedWindow(read.window) if isinstance(read, Slice) else read.shifted_by(indices)).add(total, part)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 
 from wengert.backends.cpu.builder import INT, POINTER, Function, Operand, Register, kernel_function
-from wengert.backends.cpu.calls import Call, CallPlanner, words_at
+from wengert.backends.cpu.calls import CallPlanner, NativeCall, words_at
 from wengert.backends.cpu.instructions import memory_type
 from wengert.backends.cpu.render import Pointer
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument, immediate, runtime
@@ -18,10 +18,12 @@ from wengert.core.sizes.numbers import Size, provably_at_most
 from wengert.core.sizes.polynomials import Factor, FactorValues, Formula, Polynomial
 
 _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the stack, or in registers.
+# A callee gets a copy of a buffer of up to this many elements, which can then stay in registers. A larger buffer is
+# unlikely to fit in registers, so a copy for each call would gain nothing.
 _MAX_COPIED_SIZE = 4
 
 
-class Frame:
+class NestFunction:
     """A function `f` under construction, which gets a parameter for each word that it turns out to need.
 
     Args:
@@ -30,6 +32,7 @@ class Frame:
     Attributes:
         arguments: The argument of the command table that each parameter receives.
         addresses: The address of each buffer that has been placed.
+        spill_addresses: The memory of each stack buffer that other commands use too.
         symbol_values: The value of each symbol that the function has bound.
     """
 
@@ -42,7 +45,7 @@ class Frame:
         self._name = name
         self._locate = locate
         self._integer_parameters: dict[int, Register] = {}
-        self._homes: dict[Buffer, Register] = {}  # The memory of each stack buffer that other commands use too.
+        self.spill_addresses: dict[Buffer, Register] = {}
         self._stack_buffers: set[Buffer] = set()
 
     def entry_point(self) -> Function:
@@ -88,15 +91,15 @@ class Frame:
             if buffer in self._stack_buffers:
                 copy = self._stack_memory(buffer)
                 if buffer in locations:
-                    self._homes[buffer] = self.addresses[buffer]
+                    self.spill_addresses[buffer] = self.addresses[buffer]
                     self.f.copy(copy, self.addresses[buffer], buffer.nbytes)
                 self.addresses[buffer] = copy
 
     def write_back(self, buffers: Collection[Buffer]) -> None:
         """Copy those of `buffers` that are on the stack to the memory in which other commands expect them."""
-        for buffer, home in self._homes.items():
+        for buffer, address in self.spill_addresses.items():
             if buffer in buffers:
-                self.f.copy(home, self.addresses[buffer], buffer.nbytes)
+                self.f.copy(address, self.addresses[buffer], buffer.nbytes)
 
     def _stack_memory(self, buffer: Buffer) -> Register:
         element_type = memory_type(buffer.dtype) if buffer.dtype.kind != "c" else f"[{buffer.dtype.itemsize} x i8]"
@@ -143,7 +146,7 @@ class Frame:
         def evaluate(sizes: FactorValues, address: int) -> None:
             words_at(address, 1)[0] = int(sizes[formula])
 
-        return self.ask_python(self.planner.python_call(evaluate, Size(polynomials.of_factor(formula))), 1).load()
+        return self.call_python(self.planner.python_call(evaluate, Size(polynomials.of_factor(formula))), 1).load()
 
     # Calls
 
@@ -154,11 +157,11 @@ class Frame:
             (array + 8 * n).store(word)
         return array
 
-    def integers_of(self, call: Call) -> list[Register]:
+    def integers_of(self, call: NativeCall) -> list[Register]:
         """Return the arguments of a call that takes no pointers."""
         return [self.size(argument) for argument in call.arguments if not isinstance(argument, tuple)]
 
-    def ask_python(self, call: Call, result_count: int, *more_arguments: Operand) -> Register:
+    def call_python(self, call: NativeCall, result_count: int, *more_arguments: Operand) -> Register:
         """Make a call of Python that takes no pointers, and return the address of the words that it has written."""
         words = [*self.integers_of(call), *more_arguments]
         array = self.store_words(words, result_count)
@@ -169,7 +172,7 @@ class Frame:
         with self.f.when(status.not_equals(0), unlikely=True):
             self.f.ret(EXCEPTION_SET)
 
-    def call(self, calls: Sequence[Call], written: Collection[Buffer] = ()) -> None:
+    def call(self, calls: Sequence[NativeCall], written: Collection[Buffer] = ()) -> None:
         """Emit `calls`, which write the buffers in `written`.
 
         They get copies of the smallest buffers, because a buffer whose address escapes cannot stay in registers.
