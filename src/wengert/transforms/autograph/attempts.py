@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar, cast
 
@@ -30,6 +32,7 @@ from wengert.transforms.autograph.variables import (
 from wengert.transforms.bodies import State, TracedBody, has_aliased_write
 from wengert.transforms.jit import reports
 from wengert.transforms.jit.control_plan import current_plan
+from wengert.utils.packages import is_library, module_of
 
 T = TypeVar("T")
 Commit = Callable[[], T]  # Gives the variables and the written tensors their values after a staged statement.
@@ -98,7 +101,7 @@ class Attempt:
         key = site, len(plan.staging), is_optional, *map(type, self.values_in_reach())
         failures, reason = plan.failures.get(key, (0, None))
         if plan.open_tries:
-            reason = "it is inside a `try` statement, which could not catch the errors of compiled code"
+            reason = "it is inside a `try` or `with` statement, which could not catch the errors of compiled code"
         elif plan.unrolling_reason or site in plan.python_only:
             reason = plan.unrolling_reason or plan.python_only[site]
         elif failures < MAX_FAILURES:
@@ -140,7 +143,7 @@ class Attempt:
                     # If a second try meets the same conflict, the statement lies before this one, in an enclosing try.
                     if conflict.statement in plan.python_only:
                         raise
-                    plan.note_alias_conflict(conflict.statement)
+                    plan.note_alias_conflict(conflict)
                     if conflict.statement is self.site:
                         raise UnstageableError(plan.python_only[self.site]) from None
         finally:
@@ -161,8 +164,21 @@ def _describe_failure(error: Exception) -> str:
         return str(error)
     description = reports.describe_error(error)
     if isinstance(error, TypeError) and str(error).startswith(f"inside {CALLER} "):
-        return f"{description.partition(' raises ')[0]} needs a traced value, such as the counter, in Python"
+        return (
+            f"{description.partition(' raises ')[0]} needs a traced value, such as the counter, in Python{_code(error)}"
+        )
     return description
+
+
+def _code(error: Exception) -> str:
+    """Quote the innermost of the user's expressions that `error` came through."""
+    frames = zip(traceback.walk_tb(error.__traceback__), traceback.extract_tb(error.__traceback__), strict=True)
+    places = [place for (frame, _), place in frames if not is_library(module_of(frame))]
+    if not places or not (place := places[-1]).line:
+        return ""
+    line = linecache.getline(place.filename, place.lineno or 0).encode()
+    end = place.end_colno if place.end_lineno == place.lineno else None
+    return f", for `{line[place.colno : end].decode(errors='replace').strip()}`"
 
 
 class TracedBlock:

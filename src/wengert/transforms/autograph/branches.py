@@ -29,6 +29,7 @@ from wengert.transforms.autograph.attempts import (
     can_guard,
     is_traced,
 )
+from wengert.transforms.autograph.promotions import note_promotion
 from wengert.transforms.autograph.sites import EXIT, RUNNING, VALUE, Site
 from wengert.transforms.autograph.variables import (
     UnstageableError,
@@ -128,6 +129,8 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
         layout.commit(carried)
         outdated = [(x, cause) for block in traced for cell, cause in block.outdated for x in aliases_of(cell)]
         leaves = [slot.to_leaf(value, site) for slot, value in zip(slots, results, strict=True)]
+        for leaf, *sources in zip(leaves, first.leaves(templates), second.leaves(templates), strict=True):
+            note_promotion(leaf, sources, site, can_guard(condition))
         for block in traced:
             link_aliases(site, leaves, [block.sources(leaf) for leaf in block.leaves(templates)])
         for cell, cause in outdated:
@@ -209,6 +212,7 @@ def select(condition: Condition, a: T, b: T) -> T:
             (slot,) = slots
             chosen = pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
             result = slot.to_leaf(chosen, statement)
+            note_promotion(result, (a, b), statement, can_guard(condition))
             outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
             link_aliases(statement, [result], [(outside, [])])
             return cast("T", result)

@@ -21,10 +21,11 @@ from wengert.tensors.number import TracedIntegerError, TracedNumber, as_traced_n
 from wengert.tensors.operands import to_value
 from wengert.tensors.python_number import PythonNumber
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.attempts import CALLER, is_traced, require_python
+from wengert.transforms.autograph.attempts import CALLER, can_guard, is_traced, require_python
 from wengert.transforms.autograph.branches import Condition, negate, select, truth
 from wengert.transforms.autograph.folds import Generated, fold
 from wengert.transforms.autograph.steps import as_steps
+from wengert.transforms.jit.control_plan import current_plan
 
 Function = Callable[..., object]
 
@@ -45,7 +46,12 @@ def _value(x: object, dtype: DType = float64) -> Value:
 # Conversions
 
 
-def _to_int(x: Tensor, rounding: Callable[[Value], Value] = ew.trunc) -> object:
+def _to_int(x: Tensor, function: Function = int, rounding: Callable[[Value], Value] = ew.trunc) -> object:
+    """Return `function(x)` in 64 bits. If those are too few, `jit` traces again, and Python computes the integer."""
+    plan = current_plan()
+    if plan.unrolling_reason and can_guard(x):
+        return function(x.item())
+    plan.has_staged = True
     if x._value.dtype.kind in "bi" or (x._value.dtype.kind == "u" and x._value.dtype.itemsize < 8):
         return as_traced_number(x)
     is_float = x._value.dtype.kind != "u"
@@ -74,7 +80,7 @@ def _float(x: object = 0.0, /) -> object:
 
 
 def _rounding(function: Function, op: Callable[[Value], Value], x: object, /) -> object:
-    return _to_int(cast("Tensor", x), op) if _is_traced_real(x) else function(x)
+    return _to_int(cast("Tensor", x), function, op) if _is_traced_real(x) else function(x)
 
 
 def _round(number: object, ndigits: object = None) -> object:

@@ -27,6 +27,7 @@ from wengert.transforms.autograph.attempts import (
     aliases_of,
 )
 from wengert.transforms.autograph.branches import Condition, link_aliases
+from wengert.transforms.autograph.promotions import note_promotion
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, VALUE
 from wengert.transforms.autograph.steps import Steps
 from wengert.transforms.autograph.variables import (
@@ -113,6 +114,8 @@ class StagedLoop:
             layout.commit(carried)
             final = [slot.to_leaf(value, self.site) for slot, value in zip(slots, results, strict=True)]
             final[: len(given)] = [x if same else y for x, y, same in zip(leaves, final, is_unchanged, strict=False)]
+            for result, first, last in zip(final, leaves, block.leaves(self.templates), strict=True):
+                note_promotion(result, [last] if self.condition is True else [first, last], self.site)
             aliases.commit(self.site, final)
             self.variables.assign(cast("Values", fill(self.templates, iter(final))))
 
@@ -125,6 +128,12 @@ class StagedLoop:
 
         def run(arguments: list[Tensor]) -> Values:
             self.given = cast("Values", fill(self.inputs, map(Slot.mark, slots, arguments[1:], repeat(self.site))))
+            for name, template in self.inputs.items():
+                pairs = zip(
+                    leaves_for(template, self.given[name]), leaves_for(template, self.initial[name]), strict=True
+                )
+                for given, first in pairs:
+                    note_promotion(given, [first], self.site)
             contents = list(walk(self.given))
             self.variables.assign(self.given)
             item = None

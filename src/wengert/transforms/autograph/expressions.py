@@ -7,10 +7,11 @@ still happens in the user's frame, where tracebacks and warnings look for it.
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from wengert.transforms.autograph.liveness import COMPREHENSIONS, SCOPES, assignments
+from wengert.transforms.autograph.liveness import COMPREHENSIONS, SCOPES, assignments, reads
 from wengert.transforms.autograph.sites import IS_BOUND, RUNTIME
 from wengert.transforms.autograph.source import HIDDEN
 
@@ -46,6 +47,27 @@ def _is_simple_generator(node: ast.GeneratorExp) -> bool:
 
 def _may_be_size(node: ast.expr) -> bool:
     return any(getattr(x, "id", None) == "len" or getattr(x, "attr", None) in ("shape", "size") for x in ast.walk(node))
+
+
+def _is_plain_arithmetic(node: ast.expr) -> bool:
+    """Return whether `node` only applies operators to variables and literals, and is quick to compute for any ints."""
+    if isinstance(node, ast.BinOp):
+        is_quick = not isinstance(node.op, ast.Pow | ast.LShift) or isinstance(node.right, ast.Constant)
+        return is_quick and _is_plain_arithmetic(node.left) and _is_plain_arithmetic(node.right)
+    if isinstance(node, ast.UnaryOp):
+        return not isinstance(node.op, ast.Not) and _is_plain_arithmetic(node.operand)
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Constant) and isinstance(node.value, int | float))
+
+
+def _checked_index(node: ast.expr) -> ast.expr:
+    """Pass the variables and the computed parts of an index through `as_index`."""
+    if isinstance(node, ast.Tuple):
+        node.elts = list(map(_checked_index, node.elts))
+    elif isinstance(node, ast.Slice):
+        node.lower, node.upper, node.step = (x and _checked_index(x) for x in (node.lower, node.upper, node.step))
+    elif not isinstance(node, ast.Constant | ast.Starred):
+        return ast.copy_location(call_runtime("as_index", node), node)
+    return node
 
 
 class ExpressionRewriter(ast.NodeTransformer):
@@ -95,6 +117,19 @@ class ExpressionRewriter(ast.NodeTransformer):
     def bound_check(self, name: str) -> ast.expr:
         return call_runtime("check_bound", load(IS_BOUND + name), ast.Constant(name))
 
+    def arithmetic_check(self, node: ast.expr) -> ast.expr | None:
+        """Return a call that checks `node`, which has not been rewritten yet, for promoted numbers."""
+        names = sorted(reads(node)) if _is_plain_arithmetic(node) else []
+        if not names:
+            return None
+        operands = [self.visit_Name(load(x)) for x in names]
+        return call_runtime("check_arithmetic", _lambda(copy.deepcopy(node), names), *operands)
+
+    def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.AST:
+        check = self.arithmetic_check(node)
+        self.generic_visit(node)
+        return node if check is None else call_runtime("after_arithmetic", check, node)
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._maybe_unbound and isinstance(node.ctx, ast.Load):
             return ast.BoolOp(ast.Or(), [self.bound_check(node.id), node])  # The check returns None.
@@ -132,6 +167,7 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         has_variable_index = any(isinstance(x, ast.Name) for x in ast.walk(node.slice))
         self.generic_visit(node)
+        node.slice = _checked_index(node.slice)
         if has_variable_index and isinstance(node.ctx, ast.Load):
             node.value = ast.copy_location(call_runtime("indexable", node.value), node.value)
         return node
@@ -145,7 +181,7 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
             return call_runtime("negate", self.condition(node.operand))
-        return self.generic_visit(node)
+        return self.visit_BinOp(node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not _can_be_deferred(node.values[1:]):

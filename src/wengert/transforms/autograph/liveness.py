@@ -158,7 +158,8 @@ class Liveness:
         if isinstance(node, LOOPS):
             return self._loop(node, live, targets)
         if isinstance(node, ast.With):
-            inside = self._block(node.body, live, targets)
+            # A context manager that swallows an exception skips the rest of the body.
+            inside = self._block(node.body, live, targets) | live
             bound = assignments(x.optional_vars for x in node.items if x.optional_vars)
             return inside.difference(bound).union(*map(reads, node.items))
         if isinstance(node, (*TRIES, ast.Match)):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from wengert.core.sizes.numbers import Size, Symbolic, is_bounded
 from wengert.ops.gathering import raise_if_any
@@ -24,23 +23,31 @@ from wengert.transforms.autograph.branches import (
 )
 from wengert.transforms.autograph.builtin_functions import as_python, contains
 from wengert.transforms.autograph.calls import callee
+from wengert.transforms.autograph.context_managers import catching_errors, inside_manager, note_manager
 from wengert.transforms.autograph.folds import generator
 from wengert.transforms.autograph.loops import after_loop, run_for, run_while
+from wengert.transforms.autograph.promotions import after_arithmetic, as_index, check_arithmetic
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
 from wengert.transforms.autograph.variables import before_update, is_mutable
 from wengert.transforms.jit.control_plan import current_plan
 
 __all__ = [
+    "after_arithmetic",
     "after_loop",
+    "as_index",
     "as_python",
     "before_update",
     "both",
     "callee",
+    "catching_errors",
+    "check_arithmetic",
     "choose",
     "contains",
     "either",
     "generator",
+    "inside_manager",
     "negate",
+    "note_manager",
     "require_python",
     "run_for",
     "run_if",
@@ -113,14 +120,3 @@ def note_raise(error: object) -> object:
     error = error() if isinstance(error, type) and issubclass(error, BaseException) else error
     current_plan().raised = error
     return error
-
-
-@contextmanager
-def catching_errors() -> Iterator[None]:
-    """Mark the body of a `try` statement that has handlers."""
-    plan = current_plan()
-    plan.open_tries += 1
-    try:
-        yield
-    finally:
-        plan.open_tries -= 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import dis
+import inspect
 import linecache
 from collections.abc import Sequence
 from functools import lru_cache
@@ -121,10 +122,11 @@ def _instructions(function: CodeType) -> list[object]:
     """Return the parameters and instructions of a function, without what depends on where it is compiled."""
     found: list[object] = list(function.co_varnames)
     for code in code_with_nested(function, ()):
+        is_class = not code.co_flags & inspect.CO_OPTIMIZED  # The body of a class stores its qualified name.
         for x in dis.get_instructions(code):
             if x.opname not in _IGNORED_INSTRUCTIONS:
-                # The body of a class stores its qualified name.
-                is_placed = x.opcode in dis.hasjrel or isinstance(x.argval, CodeType) or x.argval == code.co_qualname
+                is_class_name = is_class and x.opname == "LOAD_CONST" and x.argval == code.co_qualname
+                is_placed = x.opcode in dis.hasjrel or isinstance(x.argval, CodeType) or is_class_name
                 argument = None if is_placed else x.argval if isinstance(x.argval, frozenset) else repr(x.argval)
                 found.append((x.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
     return found

@@ -228,6 +228,8 @@ class FunctionRewriter:
         preparations: list[ast.stmt] = []
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             preparations = [ast.Expr(self._expressions.bound_check(x)) for x in {node.target.id} & self._maybe_unbound]
+            if check := self._expressions.arithmetic_check(ast.BinOp(load(node.target.id), node.op, node.value)):
+                preparations.append(ast.Expr(check))
             preparations.append(_assign(node.target.id, call_runtime("before_update", load(node.target.id))))
         rewrite(node)
         if isinstance(node, ast.Raise) and node.exc is not None:
@@ -318,7 +320,10 @@ class FunctionRewriter:
                 ast.Pass()
             ]
         if isinstance(node, ast.With):
-            node.items = list(map(rewrite, node.items))
+            items, node.items = map(rewrite, node.items), []
+            for item in items:
+                manager = ast.copy_location(call_runtime("note_manager", item.context_expr), item.context_expr)
+                node.items += [ast.withitem(manager, item.optional_vars), ast.withitem(call_runtime("inside_manager"))]
         elif isinstance(node, ast.Match):
             node.subject = call_runtime("as_python", rewrite(node.subject))
         elif node.handlers:

@@ -20,6 +20,7 @@ from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import CALLER, is_traced
 from wengert.transforms.autograph.branches import Condition, select, truth
+from wengert.transforms.autograph.promotions import as_index
 from wengert.transforms.jit.control_plan import current_plan
 
 
@@ -127,7 +128,7 @@ def as_steps(x: object) -> Steps | None:
 
 def _as_integer(x: object) -> int:
     if isinstance(x, Tensor) and is_traced(x):
-        x._check_is_index()
+        as_index(x)._check_is_index()
         return cast("int", x if isinstance(x, TracedNumber) else as_traced_number(cast("int", x)))
     return x if isinstance(x, Size) else operator.index(cast("int", x))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -24,6 +24,28 @@ CheckLines = Mapping[tuple[type[Exception], str], Mapping[SourceLocation, None]]
 
 _ALIAS_REASON = "it may leave two names for one tensor, which is then written to; assign a copy, as in `x = y.clone()`"
 _MAX_NAMED_LINES = 4
+
+
+class Promotion(NamedTuple):
+    """A tensor that `statement` has made, and that on some paths stands for one of the Python `numbers`.
+
+    `is_cheap` says that Python could run the statement with one guard, and without unrolling a loop.
+    """
+
+    tensor: object
+    numbers: Sequence[object]
+    statement: Hashable
+    is_cheap: bool
+
+
+class PromotionConflict(AliasConflict):
+    """A signal to trace again without staging a statement, because it changes the type of a number that matters."""
+
+    reason = "it would change the type of a Python number, and so a later result; give the variable one type throughout"
+
+
+def _reason_for(conflict: AliasConflict) -> str:
+    return conflict.reason if isinstance(conflict, PromotionConflict) else _ALIAS_REASON
 
 
 class ControlReport(NamedTuple):
@@ -66,7 +88,9 @@ class ControlPlan:
         carry_types: The types that the carry of a loop has reached, by the loop and the types that it started from.
         array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
         possible_numbers: By its id, each tensor that stands for a number on some paths, and the statement that made it.
-        open_tries: The number of running `try` blocks that have handlers.
+        promotions: By its id, each tensor that stands for a constant of another type on some paths.
+        open_tries: The number of running `try` and `with` blocks that may catch errors.
+        managers: For each context manager that is being entered, whether it may catch errors.
         raised: The exception of the latest `raise` statement.
     """
 
@@ -83,12 +107,14 @@ class ControlPlan:
         self.carry_types: dict[Hashable, Mapping[str, object]] = {}
         self.array_copies: dict[int, np.ndarray] = {}
         self.possible_numbers: dict[int, tuple[object, Hashable]] = {}
+        self.promotions: dict[int, Promotion] = {}
         self.open_tries = 0
+        self.managers: list[bool] = []
         self.raised: object = None
         self._check_lines: dict[tuple[type[Exception], str], dict[SourceLocation, None]] = {}
 
-    def note_alias_conflict(self, statement: Hashable) -> None:
-        self.python_only[statement] = self.reasons[statement] = _ALIAS_REASON
+    def note_alias_conflict(self, conflict: AliasConflict) -> None:
+        self.python_only[conflict.statement] = self.reasons[conflict.statement] = _reason_for(conflict)
 
     def note_check(self, check: BoundsCheck) -> None:
         details = [str(x) if type(x) in (int, str) else "\0" for x in check.details]
@@ -104,7 +130,7 @@ class ControlPlan:
 
 def alias_conflict_error(conflict: AliasConflict) -> RuntimeError:
     """Return the error for a conflict in a function that cannot run a second time."""
-    return RuntimeError(f"autograph: {conflict.statement} cannot be compiled, because {_ALIAS_REASON}")
+    return RuntimeError(f"autograph: {conflict.statement} cannot be compiled, because {_reason_for(conflict)}")
 
 
 class _Current(threading.local):

@@ -183,7 +183,7 @@ def trace_function(
             try:
                 return _trace_once(caller, f, arguments, path, jit, recomputes_views, plan)
             except AliasConflict as conflict:
-                plan.note_alias_conflict(conflict.statement)
+                plan.note_alias_conflict(conflict)
                 plan.restarted_for.add(conflict.statement)
                 jit = jit and jit._replace(sizes=jit.sizes and jit.sizes.renewed())
 

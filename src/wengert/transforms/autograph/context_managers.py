@@ -1,0 +1,65 @@
+"""Keeps the code whose errors may be caught in Python, because compiled code raises only after the function returns."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
+from types import CodeType, FunctionType, GeneratorType
+
+from wengert.transforms.autograph.attempts import require_python
+from wengert.transforms.jit.control_plan import current_plan
+from wengert.utils.packages import is_standard_or_ours, package_of
+
+
+@contextmanager
+def catching_errors() -> Iterator[None]:
+    """Mark the body of a statement that may catch errors."""
+    plan = current_plan()
+    plan.open_tries += 1
+    try:
+        yield
+    finally:
+        plan.open_tries -= 1
+
+
+def note_manager(manager: object) -> object:
+    """Return the context manager of a `with` item. `inside_manager` is the next item."""
+    plan = current_plan()
+    plan.managers.append(may_catch := _may_catch(manager))
+    if may_catch:
+        require_python(f"it has a `with` statement whose {type(manager).__name__} may catch errors")
+    return manager
+
+
+def inside_manager() -> AbstractContextManager[None]:
+    managers = current_plan().managers
+    return catching_errors() if managers and managers.pop() else nullcontext()
+
+
+def _may_catch(manager: object) -> bool:
+    """Return whether a context manager may swallow an exception, or replace it."""
+    if isinstance(generator := getattr(manager, "gen", None), GeneratorType):  # It comes from `contextmanager`.
+        module = generator.gi_frame.f_globals.get("__name__") if generator.gi_frame else None
+        return package_of(module) != "wengert" and _has_handler(generator.gi_code)
+    method = getattr(type(manager), "__exit__", None)
+    if not isinstance(method, FunctionType):  # Files and locks have methods that are written in C.
+        return not is_standard_or_ours(type(manager).__module__)
+    return package_of(method.__module__) != "wengert" and _may_return_true_or_raise(method.__code__)
+
+
+def _has_handler(code: CodeType) -> bool:
+    """A `finally` block ends in `POP_EXCEPT` and `RERAISE`. `SEND` belongs to `yield from`."""
+    return any(
+        x.opname in ("CHECK_EXC_MATCH", "SEND", "RAISE_VARARGS") or (x.opname == "POP_EXCEPT" and y.opname != "RERAISE")
+        for x, y in pairwise(dis.get_instructions(code))
+    )
+
+
+def _may_return_true_or_raise(code: CodeType) -> bool:
+    instructions = list(dis.get_instructions(code))
+    return any(x.opname == "RAISE_VARARGS" or (x.opname == "RETURN_CONST" and x.argval) for x in instructions) or any(
+        y.opname == "RETURN_VALUE" and (x.opname != "LOAD_CONST" or x.argval or y.is_jump_target)
+        for x, y in pairwise(instructions)
+    )
