@@ -1,6 +1,7 @@
 """Context managers, numbers that change their type on one path, and huge integers all behave as in plain Python."""
 
 import contextlib
+import itertools
 import math
 
 import numpy as np
@@ -105,6 +106,17 @@ def squares_inside_the_loop(x):
     return s
 
 
+def squares_an_item(x):
+    state = (max(50000, x[0]), 0)
+    return state[0] * abs(state[1] + 50000)
+
+
+def scales_in_steps(x):
+    m = 40 if x[0] < 100 else x[0]
+    m += 1
+    return 2**m
+
+
 def adds_bools(x):
     a = b = True
     if x[0] > 100:
@@ -133,7 +145,18 @@ def keeps_a_step_size(x):
     while t < 1:
         t += h
         steps += 1
+    t = 0.0
+    while t < 1:
+        t += min(0.1, x[0])
+        steps += 1
     return steps
+
+
+def indexes_with_a_bool(x):
+    k = 0
+    if x[0] > 0:
+        k = True
+    return x[k].sum()
 
 
 @pytest.mark.parametrize(
@@ -141,8 +164,11 @@ def keeps_a_step_size(x):
     [
         (squares_a_maximum, "int32"),
         (squares_inside_the_loop, "int64"),
+        (squares_an_item, "int32"),
+        (scales_in_steps, "int32"),
         (adds_bools, "float64"),
         (keeps_a_long_integer, "float64"),
+        (indexes_with_a_bool, "float64"),
         (keeps_an_index, "float64"),
         (keeps_a_step_size, "float32"),
     ],
@@ -165,6 +191,17 @@ def test_harmless_promotions_stay_compiled(dtype):
     assert not check(f, X.astype(dtype))
 
 
+def test_rounding_does_not_stop_vmap():
+    def f(rate):
+        t, steps = 0.0, 0
+        while t < 1:
+            t += min(0.3, rate)
+            steps += 1
+        return steps
+
+    assert wg.jit(wg.vmap(wg.autograph(f)))(wg.tensor([0.125, 2.0])).tolist() == [f(0.125), f(2.0)]
+
+
 @pytest.mark.parametrize("convert", [int, math.floor])
 def test_a_float_may_become_a_huge_integer(convert):
     def f(x):
@@ -177,6 +214,22 @@ def test_a_float_may_become_a_huge_integer(convert):
     check(lambda x: convert(x[0]) % 7, np.array([1e30]))
     with pytest.raises(ValueError, match="NaN"):
         wg.jit(wg.autograph(f))(wnp.array([1.0, math.nan]))
+
+
+def test_grids_and_complex_numbers_are_compiled():
+    def f(x):
+        s, z = 0.0, 0j
+        for i, j, k in itertools.product(range(1, 6, 2), range(len(x)), range(2, 0, -1)):
+            s = s / 2 + x[i] * j - k
+        for i, j in itertools.product(range(int(x[0])), repeat=2):
+            s = s / 2 + x[i] * j
+        for i, j in np.ndindex(x.reshape(2, 3).shape):
+            z = z / 2 + complex(x[j], i)
+        for i, j in np.ndindex(3, 0):
+            s += i + j
+        return s + z
+
+    assert not check(f)
 
 
 def test_the_reason_quotes_what_needs_the_counter():

@@ -66,7 +66,7 @@ def negate(condition: Condition) -> Condition:
     return not condition if isinstance(condition, bool) else condition ^ True
 
 
-def read_condition(site: Site, condition: Condition) -> bool:
+def read_condition(site: Hashable, condition: Condition) -> bool:
     """Return a condition for Python to act on. Under `jit`, the program gets a guard if the condition is traced."""
     try:
         return bool(condition)
@@ -130,7 +130,7 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
         outdated = [(x, cause) for block in traced for cell, cause in block.outdated for x in aliases_of(cell)]
         leaves = [slot.to_leaf(value, site) for slot, value in zip(slots, results, strict=True)]
         for leaf, *sources in zip(leaves, first.leaves(templates), second.leaves(templates), strict=True):
-            note_promotion(leaf, sources, site, can_guard(condition))
+            note_promotion(leaf, sources, site)
         for block in traced:
             link_aliases(site, leaves, [block.sources(leaf) for leaf in block.leaves(templates)])
         for cell, cause in outdated:
@@ -207,12 +207,15 @@ def select(condition: Condition, a: T, b: T) -> T:
             return a if condition else b
         if not slots:
             return a
-        if statement not in plan.python_only and not (plan.unrolling_reason and can_guard(condition)):
+        if statement in plan.python_only:
+            plan.reasons[statement] = plan.python_only[statement]
+            return a if read_condition(statement, condition) else b
+        if not (plan.unrolling_reason and can_guard(condition)):
             plan.has_staged = True
             (slot,) = slots
             chosen = pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
             result = slot.to_leaf(chosen, statement)
-            note_promotion(result, (a, b), statement, can_guard(condition))
+            note_promotion(result, (a, b), statement)
             outside = [alias for x in (a, b) if is_mutable(x) for alias in aliases_of(cast("Cell", x))]
             link_aliases(statement, [result], [(outside, [])])
             return cast("T", result)

@@ -14,6 +14,7 @@ from wengert.core.values import Value
 from wengert.interpreters.recording import detached
 from wengert.ops import elementwise as ew, pointwise
 from wengert.ops.gathering import raise_if_any
+from wengert.ops.pointwise import make_complex
 from wengert.ops.special import error_function, gamma
 from wengert.tensors import conversion_checks
 from wengert.tensors.frames import thread_state
@@ -77,6 +78,13 @@ def _float(x: object = 0.0, /) -> object:
         return float(x.item())
     # In eager code, `float` drops the history for `backward`, and raises inside `grad`, where it can now be exact.
     return TracedNumber.of(_value(x) if thread_state.frame.mode.differentiator else detached(_value(x)))
+
+
+def _complex(*args: object, **options: object) -> object:
+    is_real = all(isinstance(x, int | float) or _is_traced_real(x) for x in args)
+    if options or len(args) != 2 or not is_real or not any(map(is_traced, args)):
+        return cast("Function", complex)(*args, **options)
+    return TracedNumber.of(make_complex(*[_value(_float(x)) for x in args]))
 
 
 def _rounding(function: Function, op: Callable[[Value], Value], x: object, /) -> object:
@@ -186,6 +194,7 @@ TRACED_FORMS: dict[object, Function] = {
     bool: lambda x=False, /: truth(x),
     int: _int,
     float: _float,
+    complex: _complex,
     round: _round,
     len: _len,
     min: partial(_extreme, min, operator.lt),

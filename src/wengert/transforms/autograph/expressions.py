@@ -7,7 +7,6 @@ still happens in the user's frame, where tracebacks and warnings look for it.
 from __future__ import annotations
 
 import ast
-import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
@@ -49,14 +48,9 @@ def _may_be_size(node: ast.expr) -> bool:
     return any(getattr(x, "id", None) == "len" or getattr(x, "attr", None) in ("shape", "size") for x in ast.walk(node))
 
 
-def _is_plain_arithmetic(node: ast.expr) -> bool:
-    """Return whether `node` only applies operators to variables and literals, and is quick to compute for any ints."""
-    if isinstance(node, ast.BinOp):
-        is_quick = not isinstance(node.op, ast.Pow | ast.LShift) or isinstance(node.right, ast.Constant)
-        return is_quick and _is_plain_arithmetic(node.left) and _is_plain_arithmetic(node.right)
-    if isinstance(node, ast.UnaryOp):
-        return not isinstance(node.op, ast.Not) and _is_plain_arithmetic(node.operand)
-    return isinstance(node, ast.Name) or (isinstance(node, ast.Constant) and isinstance(node.value, int | float))
+def check_operator(op: ast.operator | ast.unaryop, *operands: ast.expr) -> ast.expr:
+    """Return a call that evaluates and checks the operands. Calls of `next_operand` must then fetch them."""
+    return call_runtime("check_arithmetic", ast.Constant(type(op).__name__), *operands)
 
 
 def _checked_index(node: ast.expr) -> ast.expr:
@@ -107,32 +101,28 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def iterable(self, node: ast.expr) -> ast.expr:
         """Rewrite what a `for` loop goes over. There, `range` and its like may have traced arguments."""
-        if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.func.id == "super":
+        name = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+        is_grid = name in ("product", "ndindex")
+        if not isinstance(node, ast.Call) or not (isinstance(node.func, ast.Name) or is_grid) or name == "super":
             return self.rewrite(node)
         callee = call_runtime("iterable_callee", self.rewrite(node.func))
-        takes_iterables = node.func.id in ("enumerate", "zip", "reversed")
+        takes_iterables = name in ("enumerate", "zip", "reversed", "product")
         arguments = list(map(self.iterable if takes_iterables else self.rewrite, node.args))
         return ast.copy_location(ast.Call(callee, arguments, list(map(self.rewrite, node.keywords))), node)
 
-    def bound_check(self, name: str) -> ast.expr:
-        return call_runtime("check_bound", load(IS_BOUND + name), ast.Constant(name))
-
-    def arithmetic_check(self, node: ast.expr) -> ast.expr | None:
-        """Return a call that checks `node`, which has not been rewritten yet, for promoted numbers."""
-        names = sorted(reads(node)) if _is_plain_arithmetic(node) else []
-        if not names:
-            return None
-        operands = [self.visit_Name(load(x)) for x in names]
-        return call_runtime("check_arithmetic", _lambda(copy.deepcopy(node), names), *operands)
-
     def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.AST:
-        check = self.arithmetic_check(node)
-        self.generic_visit(node)
-        return node if check is None else call_runtime("after_arithmetic", check, node)
+        """The operator itself is still applied in the user's frame."""
+        if not reads(node):
+            return node
+        fields = ("left", "right") if isinstance(node, ast.BinOp) else ("operand",)
+        check = check_operator(node.op, *[self.rewrite(getattr(node, name)) for name in fields])
+        vars(node).update({name: call_runtime("next_operand") for name in fields})
+        return call_runtime("after_arithmetic", check, node)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._maybe_unbound and isinstance(node.ctx, ast.Load):
-            return ast.BoolOp(ast.Or(), [self.bound_check(node.id), node])  # The check returns None.
+            check = call_runtime("check_bound", load(IS_BOUND + node.id), ast.Constant(node.id))
+            return ast.BoolOp(ast.Or(), [check, node])  # The check returns None.
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:

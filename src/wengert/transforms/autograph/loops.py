@@ -139,7 +139,13 @@ class Loop:
 
 
 def run_while(site: Site, test: Callable[[], Condition], step: Callable[[], object]) -> None:
-    Loop(Variables.of(site, step), step, test).run_while(test)
+    plan = current_plan()
+    outer = plan.tested_variables
+    plan.tested_variables = [*outer, *Variables.of(site, test).cells.values()]
+    try:
+        Loop(Variables.of(site, step), step, test).run_while(test)
+    finally:
+        plan.tested_variables = outer
 
 
 def run_for(site: Site, iterable: Iterable[object], step: Callable[[object], object]) -> None:

@@ -9,6 +9,8 @@ statement.
 from __future__ import annotations
 
 import cmath
+import operator
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice, product
 from typing import TypeVar, cast
@@ -17,30 +19,65 @@ import numpy as np
 
 from wengert.core.dtypes import SCALAR_DTYPES
 from wengert.core.sizes.numbers import Symbolic
+from wengert.interpreters.batching import BatchInterpreter
+from wengert.interpreters.guards import GuardingInterpreter
+from wengert.tensors.frames import thread_state
 from wengert.tensors.number import TracedNumber
+from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
-from wengert.transforms.autograph.variables import UnstageableError
+from wengert.transforms.autograph.attempts import CALLER
+from wengert.transforms.autograph.variables import UnstageableError, cell_contents
 from wengert.transforms.jit.control_plan import Promotion, PromotionConflict, current_plan
 
 T = TypeVar("T")
 
 _MAX_TRIALS = 16
 _ROUNDING = 2**-6  # A relative error that the rounding of the shortest floats may cause.
+_MAX_EXPONENT = 1100  # A power of two beyond this overflows every dtype, and may take Python hours.
+_OPERATORS: dict[str, Callable[..., object]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "MatMult": operator.matmul,
+    "Div": operator.truediv,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "Pow": operator.pow,
+    "LShift": operator.lshift,
+    "RShift": operator.rshift,
+    "BitAnd": operator.and_,
+    "BitOr": operator.or_,
+    "BitXor": operator.xor,
+    "Invert": operator.invert,
+    "UAdd": operator.pos,
+    "USub": operator.neg,
+}
+
+
+class _Pending(threading.local):
+    operands: list[object]  # Those of the operator that has just been checked, last first.
+
+
+_pending = _Pending()
 
 
 def _is_constant(x: object) -> bool:
     return type(x) in SCALAR_DTYPES and not isinstance(x, Symbolic)
 
 
-def note_promotion(result: object, sources: Iterable[object], statement: Hashable, is_cheap: bool = False) -> None:
+def note_promotion(result: object, sources: Iterable[object], statement: Hashable) -> None:
     """Record the constants among `sources`, the values of which `statement` has made `result`."""
     if isinstance(result, Tensor) and not result.shape:
         promotions = current_plan().promotions
         numbers = [n for x in sources for n in (promotions[id(x)].numbers if id(x) in promotions else [x])]
         dtype, is_number = result._value.dtype, isinstance(result, TracedNumber)
-        changed = [n for n in numbers if _is_constant(n) and (not is_number or SCALAR_DTYPES[type(n)] != dtype)]
+        changed = [
+            n
+            for n in numbers
+            if fits_64_bits(n) and _is_constant(n) and (not is_number or SCALAR_DTYPES[type(n)] != dtype)
+        ]
         if changed:
-            promotions[id(result)] = Promotion(result, changed[:_MAX_TRIALS], statement, is_cheap)
+            promotions[id(result)] = Promotion(result, changed[:_MAX_TRIALS], statement)
 
 
 def _refuse(promotion: Promotion) -> None:
@@ -51,10 +88,11 @@ def _refuse(promotion: Promotion) -> None:
 
 
 def as_index(x: T) -> T:
-    """Return `x`, an index or a bound of a range. It must not be a float that stands for an int."""
-    promotion = current_plan().promotions.get(id(x))
-    if promotion and cast("Tensor", x)._value.dtype.kind not in "biu" and int in map(type, promotion.numbers):
-        _refuse(promotion)
+    """Return `x`, an index or a bound of a range. An int, a bool and a float all index differently."""
+    if (promotion := current_plan().promotions.get(id(x))) is not None:
+        kind = cast("Tensor", x)._value.dtype.kind
+        if any(isinstance(n, int) and SCALAR_DTYPES[type(n)].kind != kind for n in promotion.numbers):
+            _refuse(promotion)
     return x
 
 
@@ -66,35 +104,55 @@ def _as_promoted(number: object, tensor: object) -> object:
     return scalar.item() if isinstance(tensor, TracedNumber) else scalar
 
 
-def check_arithmetic(function: Callable[..., object], *operands: object) -> Promotion | None:
-    """Check `function(*operands)` before it is computed. Return the constants that its result may stand for."""
+def _possible_numbers(x: object) -> Sequence[object]:
+    """Return the Python numbers that `x` may be. A number that is not known counts as 1."""
+    if (promotion := current_plan().promotions.get(id(x))) is not None:
+        return promotion.numbers
+    if isinstance(x, TracedNumber):
+        return [x._value.dtype.type(1).item()]
+    return [x] if _is_constant(x) else []
+
+
+def check_arithmetic(name: str, *operands: object) -> Promotion | None:
+    """Check the operator that `ast` calls `name`. Return the constants that its result may stand for."""
     promotions = current_plan().promotions
     involved = [promotions[id(x)] for x in operands if id(x) in promotions]
-    choices: list[Sequence[object]] = []
-    for x in operands if involved else ():
-        if id(x) in promotions:
-            choices.append(promotions[id(x)].numbers)
-        elif isinstance(x, TracedNumber):
-            choices.append([x._value.dtype.type(1).item()])
-        elif _is_constant(x):
-            choices.append([x])
-        else:
-            return None
-    if not involved:
-        return None
-    results = []
-    with np.errstate(all="ignore"):
-        for numbers in islice(product(*choices), _MAX_TRIALS):
-            try:
-                results.append(function(*numbers))
-            except (ArithmeticError, TypeError, ValueError):  # This path may never be taken.
-                continue
+    results = _try_on_constants(name, operands, involved) if involved else []
+    _pending.operands = list(reversed(operands))
+    return involved[0]._replace(numbers=results) if results else None
+
+
+def next_operand() -> object:
+    return _pending.operands.pop()
+
+
+def _try_on_constants(name: str, operands: Sequence[object], involved: Sequence[Promotion]) -> list[object]:
+    function, results = _OPERATORS[name], []
+    # In `while t < 1: t += h`, even the rounding of `h` may change the number of steps.
+    tested = [cell_contents(cell) for cell in current_plan().tested_variables]
+    ends_a_loop = any(isinstance(x, TracedNumber) and x is y for x in operands for y in tested)
+    for numbers in islice(product(*map(_possible_numbers, operands)), _MAX_TRIALS):
+        if name in ("Pow", "LShift") and type(numbers[1]) is int and numbers[1] > _MAX_EXPONENT:
+            numbers = numbers[0], _MAX_EXPONENT
+        try:
+            expected = function(*numbers)
+        except (ArithmeticError, TypeError, ValueError):  # This path may never be taken.
+            continue
+        with np.errstate(all="ignore"):
             promoted = list(map(_as_promoted, numbers, operands))
             is_rounded = any(np.asarray(x).item() != n for x, n in zip(promoted, numbers, strict=True))
-            is_strict = is_rounded and all(x.is_cheap for x in involved)
-            if not _gives(function, promoted, results[-1], 0 if is_strict else _ROUNDING):
+            is_strict = ends_a_loop and is_rounded and _can_unroll()
+            if not _gives(function, promoted, expected, 0 if is_strict else _ROUNDING):
                 _refuse(involved[0])
-    return involved[0]._replace(numbers=results)
+        results.append(expected)
+    return results
+
+
+def _can_unroll() -> bool:
+    """Return whether Python could read traced values here, if no statement were staged."""
+    levels = [frame.level for frame in thread_state.frame.stack()]
+    bodies = [x for x in levels if isinstance(x, GuardingInterpreter) and x.path is None]
+    return all(x.name == CALLER for x in bodies) and not any(isinstance(x, BatchInterpreter) for x in levels)
 
 
 def _gives(function: Callable[..., object], operands: Sequence[object], expected: object, tolerance: float) -> bool:
@@ -110,5 +168,5 @@ def _gives(function: Callable[..., object], operands: Sequence[object], expected
 def after_arithmetic(promotion: Promotion | None, result: T) -> T:
     """Return `result`, after noting what `check_arithmetic` has found out about it."""
     if promotion is not None:
-        note_promotion(result, promotion.numbers, promotion.statement, promotion.is_cheap)
+        note_promotion(result, promotion.numbers, promotion.statement)
     return result

@@ -26,7 +26,7 @@ from wengert.transforms.autograph.calls import callee
 from wengert.transforms.autograph.context_managers import catching_errors, inside_manager, note_manager
 from wengert.transforms.autograph.folds import generator
 from wengert.transforms.autograph.loops import after_loop, run_for, run_while
-from wengert.transforms.autograph.promotions import after_arithmetic, as_index, check_arithmetic
+from wengert.transforms.autograph.promotions import after_arithmetic, as_index, check_arithmetic, next_operand
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
 from wengert.transforms.autograph.variables import before_update, is_mutable
 from wengert.transforms.jit.control_plan import current_plan
@@ -47,6 +47,7 @@ __all__ = [
     "generator",
     "inside_manager",
     "negate",
+    "next_operand",
     "note_manager",
     "require_python",
     "run_for",

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from wengert.transforms.autograph import liveness
-from wengert.transforms.autograph.expressions import ExpressionRewriter, call_runtime, load
+from wengert.transforms.autograph.expressions import ExpressionRewriter, call_runtime, check_operator, load
 from wengert.transforms.autograph.liveness import LOOPS, TRIES, Liveness, Names, always_exits, exits, walk_scope
 from wengert.transforms.autograph.sites import BREAK, CONTINUE, EXIT, IS_BOUND, RESULT, RETURN, RUNNING, SITES, Site
 from wengert.transforms.autograph.source import HIDDEN, UnconvertibleError, function_node, parameters_of
@@ -225,16 +225,23 @@ class FunctionRewriter:
             return []
         if isinstance(node, ast.AnnAssign):  # A `nonlocal` variable cannot be annotated.
             return self._statement(ast.copy_location(ast.Assign([node.target], node.value), node)) if node.value else []
-        preparations: list[ast.stmt] = []
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            preparations = [ast.Expr(self._expressions.bound_check(x)) for x in {node.target.id} & self._maybe_unbound]
-            if check := self._expressions.arithmetic_check(ast.BinOp(load(node.target.id), node.op, node.value)):
-                preparations.append(ast.Expr(check))
-            preparations.append(_assign(node.target.id, call_runtime("before_update", load(node.target.id))))
+            return self._update(node, node.target.id)
         rewrite(node)
         if isinstance(node, ast.Raise) and node.exc is not None:
             node.exc = ast.copy_location(call_runtime("note_raise", node.exc), node.exc)
-        return [*_located(preparations, node), node, *_located(self._mark_bound([node]), node)]
+        return [node, *_located(self._mark_bound([node]), node)]
+
+    def _update(self, node: ast.AugAssign, name: str) -> list[ast.stmt]:
+        """Rewrite a statement such as `name += value`."""
+        operands = map(self._expressions.rewrite, [ast.copy_location(load(name), node.target), node.value])
+        statements = [
+            _assign(HIDDEN + "promotion", check_operator(node.op, *operands)),
+            _assign(name, call_runtime("before_update", call_runtime("next_operand"))),
+            ast.AugAssign(node.target, node.op, call_runtime("next_operand")),
+            ast.Expr(call_runtime("after_arithmetic", load(HIDDEN + "promotion"), load(name))),
+        ]
+        return _located([*statements, *self._mark_bound([node])], node)
 
     def _if(self, node: ast.If) -> list[ast.stmt]:
         inside, live = [*node.body, *node.orelse], self._liveness

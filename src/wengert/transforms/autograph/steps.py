@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -164,11 +165,42 @@ def _reversed(sequence: Sequence[object]) -> Iterable[object]:
     return Steps(steps.counter_at(steps.count - 1), steps.start - steps.stride, -steps.stride, steps.item)
 
 
+def _grid(parts: Sequence[Steps]) -> Steps:
+    """Return the steps of nested loops over `parts`, as one loop over tuples."""
+    counts = [x.count for x in parts]
+
+    def item(position: int) -> tuple[object, ...]:
+        items = []
+        for part, count in zip(parts[:0:-1], counts[:0:-1], strict=True):
+            items.append(part.item(part.counter_at(position % count)))
+            position = position // count
+        return parts[0].item(parts[0].counter_at(position)), *reversed(items)
+
+    return Steps(0, reduce(operator.mul, counts), 1, item)
+
+
+def _product(*iterables: Iterable[object], repeat: int = 1) -> Iterable[object]:
+    """`product` reads all items beforehand, so it is staged only over ranges, which the loop cannot change."""
+    parts = [x for x in map(as_steps, iterables) if x is not None and x.item is Steps.item]
+    if not parts or len(parts) < len(iterables) or repeat < 1:
+        return itertools.product(*map(as_python_iterable, iterables), repeat=repeat)
+    return _grid(parts * repeat)
+
+
+def _ndindex(*shape: int) -> Iterable[object]:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    if not sizes or not all(isinstance(n, int) and type(n) is not bool and provably_at_most(0, n) for n in sizes):
+        return np.ndindex(*shape)
+    return _grid([Steps(0, n, 1) for n in sizes])
+
+
 ITERABLE_FUNCTIONS: dict[type, Callable[..., Iterable[object]]] = {
     range: _range,
     enumerate: _enumerate,
     zip: _zip,
     reversed: _reversed,
+    itertools.product: _product,
+    np.ndindex: _ndindex,
 }
 
 

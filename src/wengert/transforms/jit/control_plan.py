@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import CellType
 from typing import NamedTuple
 
 import numpy as np
@@ -27,15 +28,11 @@ _MAX_NAMED_LINES = 4
 
 
 class Promotion(NamedTuple):
-    """A tensor that `statement` has made, and that on some paths stands for one of the Python `numbers`.
-
-    `is_cheap` says that Python could run the statement with one guard, and without unrolling a loop.
-    """
+    """A tensor that `statement` has made, and that on some paths stands for one of the Python `numbers`."""
 
     tensor: object
     numbers: Sequence[object]
     statement: Hashable
-    is_cheap: bool
 
 
 class PromotionConflict(AliasConflict):
@@ -89,6 +86,7 @@ class ControlPlan:
         array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
         possible_numbers: By its id, each tensor that stands for a number on some paths, and the statement that made it.
         promotions: By its id, each tensor that stands for a constant of another type on some paths.
+        tested_variables: The variables in the conditions of the running `while` loops.
         open_tries: The number of running `try` and `with` blocks that may catch errors.
         managers: For each context manager that is being entered, whether it may catch errors.
         raised: The exception of the latest `raise` statement.
@@ -108,6 +106,7 @@ class ControlPlan:
         self.array_copies: dict[int, np.ndarray] = {}
         self.possible_numbers: dict[int, tuple[object, Hashable]] = {}
         self.promotions: dict[int, Promotion] = {}
+        self.tested_variables: Sequence[CellType] = ()
         self.open_tries = 0
         self.managers: list[bool] = []
         self.raised: object = None
