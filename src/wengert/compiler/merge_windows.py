@@ -138,7 +138,7 @@ class _Merger:
                 # Checks that differ only in their messages give one result, so that equal offsets are recognized.
                 key = self.stager.atom(args[0]), op.low, op.high
                 if key not in self.checked:
-                    self.checked[key] = op(*args)
+                    (self.checked[key],) = self.stager.fold_or_stage(op, args)
                 return [self.checked[key]]
             case ControlFlowOp():
                 results = self.stager.fold_or_stage(op.with_programs(merge_windows), args)
