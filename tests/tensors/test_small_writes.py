@@ -266,7 +266,8 @@ def test_a_freed_array_is_no_longer_listed_as_written():
 
 
 @pytest.mark.parametrize(("mode", "arrays_written"), [("backward", 1), ("jvp", 1), ("jvp", 2), ("vmap", 1)])
-def test_ctrl_c_during_a_write_leaves_the_old_values_with_their_derivatives(mode, arrays_written, monkeypatch):
+@pytest.mark.parametrize("index", [3, [5, -2]])
+def test_ctrl_c_during_a_write_leaves_the_old_values_and_derivatives(mode, arrays_written, index, monkeypatch):
     calls = itertools.count(1)
 
     def overwrite_and_interrupt(*args):
@@ -278,7 +279,7 @@ def test_ctrl_c_during_a_write_leaves_the_old_values_with_their_derivatives(mode
     def f(w):
         x = wg.ones(64, wg.float64) * w
         with pytest.raises(KeyboardInterrupt):
-            x[3] = 10 * w
+            x[index] = 10 * w
         return x.sum()
 
     monkeypatch.setattr(view_update, "overwrite_through", overwrite_and_interrupt)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from wengert.core.shapes import Shape
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.batching import BatchInterpreter
 from wengert.ops.broadcasting import broadcast_batch_axis
+from wengert.ops.indexing import UndoLog
 from wengert.ops.linear import Linear, broadcast_scalar, zeros_like
 from wengert.ops.views import ViewOp, overwrite_through, owns_writable_memory, read_through, replace_through
 
@@ -33,7 +33,7 @@ class ViewUpdate(Linear):
 
     path: Sequence[ViewOp]
     in_place: bool
-    undo_log: list[Callable[[], object]] | None = None
+    undo_log: UndoLog | None = None
 
     @property
     def name(self) -> str:
@@ -42,9 +42,7 @@ class ViewUpdate(Linear):
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         x, part = args
         result = x if self.in_place and owns_writable_memory(x) else np.array(x, order="C")
-        if result is x and self.undo_log is not None:
-            self.undo_log.append(partial(overwrite_through, x, self.path, np.array(read_through(x, self.path))))
-        if overwrite_through(result, self.path, np.asarray(part)):
+        if overwrite_through(result, self.path, np.asarray(part), self.undo_log):
             return result
         return np.array(replace_through(result, self.path, part), order="C")
 

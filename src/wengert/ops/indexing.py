@@ -1,8 +1,8 @@
 """NumPy's indexing, for reading and for writing, built from slices, gathers and scatters."""
 
 import copy
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple, SupportsIndex
 
 import numpy as np
@@ -26,6 +26,8 @@ from wengert.ops.pointwise import cast, scalar_value, where
 from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
 from wengert.ops.slicing import Window, full_window, slice_axis, to_numpy_index, window_shape
 from wengert.ops.traced_slices import BodyStager, body_of, traced_slice
+
+UndoLog = list[Callable[[], object]]  # For each write in place, a function that restores the old elements.
 
 
 class Selection:
@@ -160,7 +162,7 @@ class Selection:
         mapped.window, mapped.expanded_shape, mapped.shape = new_fields
         return mapped
 
-    def put_in_place(self, x: np.ndarray, part: np.ndarray) -> bool:
+    def put_in_place(self, x: np.ndarray, part: np.ndarray, undo_log: UndoLog | None = None) -> bool:
         """Do `x[index] = part` in place and return True, or return False if an index is traced.
 
         The caller must be the only holder of `x`.
@@ -173,10 +175,19 @@ class Selection:
         target = x[(*to_numpy_index(window), ...)].reshape(self.expanded_shape)
         if indices:
             updates = part.transpose(inverse_permutation(self.result_order))
-            Scatter(len(indices)).write(target.transpose(self.gather_order), updates, indices)
+            scatter, target = Scatter(len(indices)), target.transpose(self.gather_order)
+            if undo_log is not None:
+                undo_log.append(partial(scatter.write, target, np.array(target[tuple(indices)]), indices))
+            scatter.write(target, updates, indices)
         else:
-            target[...] = part
+            overwrite(target, part, undo_log)
         return True
+
+
+def overwrite(target: np.ndarray, part: np.ndarray, undo_log: UndoLog | None) -> None:
+    if undo_log is not None:
+        undo_log.append(partial(np.copyto, target, target.copy()))
+    target[...] = part
 
 
 def selection(shape: Shape, index: Sequence[object]) -> Selection:

@@ -14,7 +14,7 @@ import numpy as np
 
 from wengert.core.shapes import is_small_part
 from wengert.core.values import Value
-from wengert.ops.indexing import Selection
+from wengert.ops.indexing import Selection, UndoLog, overwrite
 
 # The live arrays of which a part has been overwritten, by id. They will probably be written again.
 written_arrays: dict[int, weakref.ref[np.ndarray]] = {}
@@ -52,7 +52,9 @@ def owns_writable_memory(x: np.ndarray) -> bool:
     return x.flags.owndata and x.flags.writeable
 
 
-def overwrite_through(array: np.ndarray, path: Sequence[ViewOp], part: np.ndarray) -> bool:
+def overwrite_through(
+    array: np.ndarray, path: Sequence[ViewOp], part: np.ndarray, undo_log: UndoLog | None = None
+) -> bool:
     """Try to write `part` into `array` itself, and return whether that succeeded."""
     # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so a final one does the write itself.
     last_op = path[-1] if path else None
@@ -62,8 +64,8 @@ def overwrite_through(array: np.ndarray, path: Sequence[ViewOp], part: np.ndarra
     if (key := id(array)) not in written_arrays:
         written_arrays[key] = weakref.ref(array, partial(written_arrays.pop, key))
     if isinstance(last_op, Selection):
-        return last_op.put_in_place(target, part)
-    target[...] = part
+        return last_op.put_in_place(target, part, undo_log)
+    overwrite(target, part, undo_log)
     return True
 
 

@@ -28,6 +28,7 @@ from wengert.interpreters.graph import Node, source_node
 from wengert.interpreters.recording import GradTracer, Recorder, detached
 from wengert.interpreters.view_update import ViewUpdate
 from wengert.ops.elementwise import reassign
+from wengert.ops.indexing import UndoLog
 from wengert.ops.transfer import move
 from wengert.ops.views import ViewOp
 from wengert.tensors.cell import (
@@ -322,7 +323,7 @@ class Frame:
         part = copy_if_small_view(part)  # The part may be a view of the root's own array.
         in_place = not self.mode.detects_nans and is_sole_holder(root, "_value")
         base, old_value = self.read_with_history(root), root._value
-        undo_log: list[Callable[[], object]] = []
+        undo_log: UndoLog = []
         try:
             self._store(root, ViewUpdate(view_ops, in_place, undo_log)(base, part), tracked)
         except BaseException:
