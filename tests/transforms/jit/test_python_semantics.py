@@ -343,7 +343,7 @@ def test_draws_on_another_thread_are_not_attributed_to_the_function():
     ],
 )
 def test_the_warning_about_too_many_paths_names_its_cause(f, advice):
-    compiled, x = wg.jit(f), wg.arange(64.0)
+    compiled, x = wg.jit(f, dynamic=False), wg.arange(64.0)
     with pytest.warns(UserWarning, match=rf"test_python_semantics.py:\d+ .*{advice}") as caught:
         [compiled(x - 0.5, n) for n in range(62)]
     assert len(caught) == 1
