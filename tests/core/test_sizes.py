@@ -8,7 +8,7 @@ import random
 import pytest
 
 from wengert.core.sizes.numbers import UndecidedSizeError, bounds, exact_quotient, from_symbol, provably_at_most
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.ranges import slice_positions
 from wengert.core.sizes.scope import SizeScope
 from wengert.core.sizes.substitution import evaluate_sizes, size_evaluator
@@ -35,7 +35,7 @@ def test_values_and_bounds_agree_with_python():
         size = f(*map(from_symbol, symbols))
         (low, high), evaluate = bounds(size), size_evaluator((1, (size,)))
         for point in GRID:
-            values = FactorValues(zip(symbols, point, strict=True))
+            values = SymbolValues(zip(symbols, point, strict=True))
             assert low <= evaluate_sizes(size, values) == f(*point) <= high
             assert evaluate(values) == (1, (f(*point),))
 
@@ -49,7 +49,7 @@ def trace(f, *examples):
         result, guards = type(result)(map(scope.abstract, result)), scope.guards_at(0)
 
     def replay(*point):
-        values = FactorValues(zip(symbols, point, strict=True))
+        values = SymbolValues(zip(symbols, point, strict=True))
         return None if guards.first_failure(values) else evaluate_sizes(result, values)
 
     return replay

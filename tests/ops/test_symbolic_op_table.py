@@ -11,7 +11,7 @@ from tests.support.heavy import sample_cases
 from tests.support.jit import count_calls
 from tests.support.op_cases import is_differentiable, random_arguments
 from tests.support.op_table import ROWS, UNARY
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 
 # These rows return one tensor for each position along an axis, so Python needs the length of that axis.
 MUST_PIN = {"unstack", "split"}
@@ -86,7 +86,7 @@ def failed_guards(row, f, args, other_shapes):
     failures = []
     for shapes in other_shapes:
         pairs = zip(sizes, [size for shape in shapes for size in shape], strict=True)
-        values = FactorValues({next(iter(size.symbols)): value for size, value in pairs if type(size) is not int})
+        values = SymbolValues({next(iter(size.symbols)): value for size, value in pairs if type(size) is not int})
         guards = next(iter(values)).scope.guards.values()
         failures += [guard for guard in guards if not guard.holds(values)]
     return [guard.describe() for guard in failures if guard.kind != "is nonnegative" or row.name not in COMPARE_SIZES]

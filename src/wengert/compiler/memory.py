@@ -29,7 +29,7 @@ from wengert.compiler.kernels import (
 from wengert.compiler.verifier import check_workspace
 from wengert.core.ir.analysis import dead_after, last_uses
 from wengert.core.sizes.numbers import estimate, is_symbolic, provably_at_most
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 
 ALIGNMENT = 64  # In bytes: a cache line, and the widest vector register.
 
@@ -121,7 +121,7 @@ def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
         for buffer in dead:
             arena.free(offsets[buffer], _reserved_bytes(buffer, capacities))
     if not is_symbolic([arena.size]):  # A backend checks a symbolic workspace once it knows the sizes.
-        check_workspace(plan, offsets, arena.size, FactorValues())
+        check_workspace(plan, offsets, arena.size, SymbolValues())
     return offsets, arena.size
 
 

@@ -41,7 +41,7 @@ from wengert.core.ir.scalar import COMPARISONS, Expr
 from wengert.core.ir.verifier import VerificationError
 from wengert.core.shapes import Shape
 from wengert.core.sizes.numbers import provably_at_most
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import evaluate_sizes
 
 
@@ -52,7 +52,7 @@ def check_plan(pass_name: str, plan: Plan, is_legalized: bool = False) -> Plan:
     return plan
 
 
-def check_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: FactorValues) -> None:
+def check_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: SymbolValues) -> None:
     """Verify a memory plan, for these values of its symbols, if the verifier is switched on."""
     if program_verifier.ENABLED:
         verify_workspace(plan, offsets, size, sizes)
@@ -276,7 +276,7 @@ def _has_consistent_dtypes(node: Expr) -> bool:
     return operands.count(dtype) == len(operands) > 0
 
 
-def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: FactorValues | None = None) -> None:
+def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: SymbolValues | None = None) -> None:
     """Raise `VerificationError` unless each temporary lies in the workspace, apart from all others that are live.
 
     Args:
@@ -285,7 +285,7 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes
         size: The size of the workspace in bytes.
         sizes: The values of the symbols, if there are any.
     """
-    sizes = FactorValues() if sizes is None else sizes
+    sizes = SymbolValues() if sizes is None else sizes
     steps = list(walk_steps(plan.steps))
     external = {*plan.inputs, *plan.outputs, *tape_buffers(plan.steps)}
     capacities = Capacities(plan.steps)

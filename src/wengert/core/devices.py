@@ -14,7 +14,7 @@ from wengert.core.executable import Executable, ExecutableFactory
 from wengert.core.ir.program import Program
 from wengert.core.op import Interpreter
 from wengert.core.sizes.numbers import UndecidedSizeError
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.values import ArrayType, Tracer, Value, WrapperTracer, type_of
 from wengert.utils.interrupts import import_uninterrupted
 from wengert.utils.source_info import warn
@@ -85,7 +85,7 @@ class HostDevice(Device):
     """The CPU, whose arrays are NumPy's. Its backend is imported on first use, to keep `import wengert` quick."""
 
     def _compile(self, program: Program, updates: Mapping[int, int]) -> Executable:
-        executable: Executable = import_uninterrupted(_CPU_BACKEND).CPUProgram(program, updates)(FactorValues())
+        executable: Executable = import_uninterrupted(_CPU_BACKEND).CPUProgram(program, updates)(SymbolValues())
         return executable
 
     def _compile_for_all_sizes(self, program: Program, updates: Mapping[int, int]) -> ExecutableFactory | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.values import Value
 from wengert.utils import interrupts
 
@@ -46,7 +46,7 @@ class Executable:
 class ExecutableFactory(Protocol):
     """A program with symbolic sizes that has been compiled for all their values."""
 
-    def __call__(self, sizes: FactorValues) -> Executable:
+    def __call__(self, sizes: SymbolValues) -> Executable:
         """Return the executable for these values of the symbols. This compiles nothing."""
 
     def listing(self) -> list[str]:

@@ -30,7 +30,7 @@ from wengert.compiler.kernels import (
 from wengert.core.dtypes import bool_, float64, int64
 from wengert.core.ir.scalar import Expr, literal
 from wengert.core.sizes.numbers import derive, from_symbol
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.ops.gathering import BoundsCheck
 from wengert.ops.tape import LoopTape
 
@@ -56,7 +56,7 @@ def compile_plan(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(executable, "plan_for", lambda _: Plan([x], [out], steps))
             program = wg.make_program(lambda _: wg.zeros(out.size, out.dtype))(wg.zeros(x.size, x.dtype))
-            run = executable.CPUProgram(program, {})(FactorValues())
+            run = executable.CPUProgram(program, {})(SymbolValues())
         return lambda array: run([array])[0]
 
     return compile_plan

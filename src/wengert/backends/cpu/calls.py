@@ -38,7 +38,7 @@ from wengert.compiler.listing import listing
 from wengert.core import debug_hooks
 from wengert.core.dtypes import uint8
 from wengert.core.sizes.numbers import derive, from_symbol
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.substitution import evaluate_sizes, size_evaluator, symbols_of
 from wengert.ops.gathering import BoundsCheck
 
@@ -49,7 +49,7 @@ _CACHED_PRODUCT_PLANS = 4096
 
 Arguments = Sequence[Pointer | int]
 # A Python function that compiled code calls, with the values of the symbols and the address of its other arguments.
-Handler = Callable[[FactorValues, int], None]
+Handler = Callable[[SymbolValues, int], None]
 
 
 class NativeCall(NamedTuple):
@@ -116,12 +116,12 @@ class CallPlanner:
         self._kernels = _load_kernels(kernels, unaligned, target)
         self._dispatcher = Symbol("dispatcher")
         self._handlers: list[tuple[Handler, list[Symbol]]] = []
-        self._products: dict[gemm.Product, tuple[Callable[[FactorValues], gemm.Product], list[Symbol]]] = {}
+        self._products: dict[gemm.Product, tuple[Callable[[SymbolValues], gemm.Product], list[Symbol]]] = {}
 
-    def size_dependent_arguments(self, sizes: FactorValues) -> tuple[FactorValues, list[object]]:
+    def size_dependent_arguments(self, sizes: SymbolValues) -> tuple[SymbolValues, list[object]]:
         """Return `sizes` with these arguments added, and the objects that they point to. Start workers if needed."""
         dispatcher = partial(_dispatch, self._handlers, sizes)
-        values = FactorValues(sizes)
+        values = SymbolValues(sizes)
         values[self._dispatcher] = id(dispatcher)
         keep_alive: list[object] = [dispatcher]
         uses_threads = self.may_use_threads
@@ -189,7 +189,7 @@ class CallPlanner:
         plan_call = lru_cache(_CACHED_PRODUCT_PLANS)(gemm.plan_call)
         running = threading.local()  # Keeps the tables of each thread's latest plan alive, if the cache drops them.
 
-        def plan(sizes: FactorValues, address: int) -> None:
+        def plan(sizes: SymbolValues, address: int) -> None:
             running.call = call = plan_call(product_for(sizes), target, threads.active_count())
             words_at(address, gemm.PLANNED_WORD_COUNT)[:] = [call.function, call.tasks, *call.planned_arguments]
 
@@ -225,16 +225,16 @@ def words_at(address: int, count: int) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * count).from_address(address)
 
 
-def _dispatch(handlers: Sequence[tuple[Handler, list[Symbol]]], sizes: FactorValues, address: int) -> None:
+def _dispatch(handlers: Sequence[tuple[Handler, list[Symbol]]], sizes: SymbolValues, address: int) -> None:
     """Call a handler. At `address` are its number, the values of its bounded symbols, and then its arguments."""
     handler, symbols = handlers[ctypes.c_int64.from_address(address).value]
     if symbols:
-        sizes = FactorValues(sizes)
+        sizes = SymbolValues(sizes)
         sizes.update(zip(symbols, words_at(address + 8, len(symbols)), strict=True))
     handler(sizes, address + 8 * (1 + len(symbols)))
 
 
-def _raise_failure(check: BoundsCheck, sizes: FactorValues, address: int) -> None:
+def _raise_failure(check: BoundsCheck, sizes: SymbolValues, address: int) -> None:
     evaluate_sizes(check, sizes).verify(*words_at(address, 2))
 
 

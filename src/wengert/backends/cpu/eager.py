@@ -27,7 +27,7 @@ from wengert.core.ir.program import Atom, Literal, Program
 from wengert.core.ir.scalar import Expr, literal
 from wengert.core.shapes import Shape, row_major_strides
 from wengert.core.sizes.numbers import from_symbol, to_polynomial
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.pointwise import Elementwise
@@ -82,7 +82,7 @@ class _GenericKernel:
 
         @lru_cache(_LAUNCH_CACHE_SIZE)  # The later steps of a reduction have the same sizes for many shapes.
         def tasks_and_integers(*sizes: int) -> list[int]:
-            values = FactorValues(zip(symbols, sizes, strict=True))
+            values = SymbolValues(zip(symbols, sizes, strict=True))
             return list(map(int, map(values.evaluate, polynomials)))
 
         self._tasks_and_integers = tasks_and_integers

@@ -43,7 +43,7 @@ from wengert.core.dtypes import uint8
 from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
 from wengert.core.sizes.numbers import Size, derive
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import size_evaluator
 from wengert.core.values import ArrayType, Value
 
@@ -122,7 +122,7 @@ class CPUProgram:
                 used_inputs={n for n, buffer in enumerate(plan.inputs) if buffer in used_buffers},
             )
 
-    def __call__(self, sizes: FactorValues) -> CPUExecutable:
+    def __call__(self, sizes: SymbolValues) -> CPUExecutable:
         """Return the executable for these values of the program's symbols."""
         factories_by_type = list(map(array_factory, self._distinct_types_for(sizes)))
         factories = [factories_by_type[n] for n in self._allocated_type_numbers]

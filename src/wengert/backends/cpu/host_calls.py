@@ -9,11 +9,11 @@ import numpy as np
 
 from wengert.compiler.kernels import HostCall, StridedView
 from wengert.core.op import no_fp_warnings
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import evaluate_sizes
 
 
-def _array_at(address: int, view: StridedView, sizes: FactorValues, read_only: bool) -> np.ndarray:
+def _array_at(address: int, view: StridedView, sizes: SymbolValues, read_only: bool) -> np.ndarray:
     """Return a NumPy array over the memory at `address`, without copying it."""
     (shape, dtype), strides = view.type, view.access.strides
     if sizes:
@@ -26,7 +26,7 @@ def _array_at(address: int, view: StridedView, sizes: FactorValues, read_only: b
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
-def run_host_call(step: HostCall, sizes: FactorValues, arguments_address: int) -> None:
+def run_host_call(step: HostCall, sizes: SymbolValues, arguments_address: int) -> None:
     """Evaluate the step's op. `arguments_address` points to the addresses of its operands and then of its results."""
     views = [*step.args, *step.results]
     arg_count = len(step.args)

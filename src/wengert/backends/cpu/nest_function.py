@@ -15,7 +15,7 @@ from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import Buffer
 from wengert.core.sizes import polynomials
 from wengert.core.sizes.numbers import Size, provably_at_most
-from wengert.core.sizes.polynomials import Factor, FactorValues, Formula, Polynomial
+from wengert.core.sizes.polynomials import Factor, Formula, Polynomial, SymbolValues
 
 _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the stack, or in registers.
 # A callee gets a copy of a buffer of up to this many elements, which can then stay in registers. A larger buffer is
@@ -143,7 +143,7 @@ class NestFunction:
         return dividend.apply("sdiv", divisor) - rounds_down.convert("zext", INT)
 
     def _evaluate_in_python(self, formula: Formula) -> Register:
-        def evaluate(sizes: FactorValues, address: int) -> None:
+        def evaluate(sizes: SymbolValues, address: int) -> None:
             words_at(address, 1)[0] = int(sizes[formula])
 
         return self.call_python(self.planner.python_call(evaluate, Size(polynomials.of_factor(formula))), 1).load()

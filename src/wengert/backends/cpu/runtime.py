@@ -26,7 +26,7 @@ from wengert.backends.cpu import threads, toolchain
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot, kernel_function
 from wengert.backends.cpu.toolchain import Target
 from wengert.core.sizes.numbers import Size
-from wengert.core.sizes.polynomials import FactorValues
+from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.values import ArrayType
 
 EXCEPTION_SET = -1  # The status of a kernel that ends with a Python exception.
@@ -122,7 +122,7 @@ class CommandTable:
         self._polynomial_numbers = np.array([numbers[polynomial] for polynomial in symbolic.values()], np.intp)
         self._words = np.array([0 if position in symbolic else word for position, word in enumerate(words)], np.int64)
 
-    def encode(self, sizes: FactorValues | None = None) -> np.ndarray:
+    def encode(self, sizes: SymbolValues | None = None) -> np.ndarray:
         """Return the array that `launch` runs, for these values of the symbols."""
         words = self._words.copy()
         if sizes is not None and self._polynomials:

@@ -324,7 +324,7 @@ def _bounds_from_lower_ends(polynomial: Polynomial) -> Bounds | None:
 # Evaluating and printing
 
 
-class FactorValues(dict[Factor, float]):
+class SymbolValues(dict[Factor, float]):
     """The values of symbols in one call. Formulas, and symbols that have a definition, are computed on first use."""
 
     def __missing__(self, factor: Factor) -> float:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from wengert.core.sizes import numbers, polynomials
-from wengert.core.sizes.polynomials import FactorValues, Polynomial, Symbol
+from wengert.core.sizes.polynomials import Polynomial, Symbol, SymbolValues
 from wengert.utils.source_info import SourceLocation, user_location
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class SizeGuard(NamedTuple):
     expected: object
     location: SourceLocation
 
-    def holds(self, values: FactorValues) -> bool:
+    def holds(self, values: SymbolValues) -> bool:
         try:
             return _PROPERTIES[self.kind](values.evaluate(self.polynomial)) == self.expected
         except (ArithmeticError, ValueError, TypeError):
@@ -69,7 +69,7 @@ class SizeScope:
 
     def __init__(self) -> None:
         self.thread = threading.current_thread()
-        self.examples = FactorValues()
+        self.examples = SymbolValues()
         self.guards: dict[tuple[Polynomial, GuardKind], SizeGuard] = {}
         self.stages: dict[Symbol, int] = {}
         self._abstract: dict[Symbol, Symbol] = {}
@@ -240,7 +240,7 @@ class SizeGuards:
 
     guards: Sequence[SizeGuard]
 
-    def first_failure(self, values: FactorValues) -> SizeGuard | None:
+    def first_failure(self, values: SymbolValues) -> SizeGuard | None:
         for guard in self.guards:
             if not guard.holds(values):
                 return guard

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Protocol, TypeVar, cast
 
 from wengert.core.sizes.numbers import Symbolic, from_symbol, substitute
-from wengert.core.sizes.polynomials import FactorValues, Symbol, as_factor
+from wengert.core.sizes.polynomials import Symbol, SymbolValues, as_factor
 from wengert.core.sizes.ranges import SymbolicRange, positions
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def substitute_sizes(x: T, sizes: Mapping[Symbol, int]) -> T:
     return map_sizes(x, lambda number: substitute(number, value_of))
 
 
-def evaluate_sizes(x: T, values: FactorValues) -> T:
+def evaluate_sizes(x: T, values: SymbolValues) -> T:
     """Return `x` with each symbolic number replaced by its value."""
 
     def evaluate(number: T) -> T:
@@ -93,12 +93,12 @@ def evaluate_sizes(x: T, values: FactorValues) -> T:
     return map_sizes(x, cast("SizeMap", evaluate))
 
 
-def size_evaluator(x: T) -> Callable[[FactorValues], T]:
+def size_evaluator(x: T) -> Callable[[SymbolValues], T]:
     """Prepare `evaluate_sizes` for nested tuples that are evaluated often. The result skips the parts without sizes."""
-    return cast("Callable[[FactorValues], T]", _size_evaluator(x) or (lambda _: x))
+    return cast("Callable[[SymbolValues], T]", _size_evaluator(x) or (lambda _: x))
 
 
-def _size_evaluator(x: object) -> Callable[[FactorValues], object] | None:
+def _size_evaluator(x: object) -> Callable[[SymbolValues], object] | None:
     if isinstance(x, Symbolic):
         polynomial = x.polynomial
         factor = as_factor(polynomial)
@@ -107,7 +107,7 @@ def _size_evaluator(x: object) -> Callable[[FactorValues], object] | None:
         return None
     evaluators = [(n, evaluator) for n, evaluator in enumerate(map(_size_evaluator, x)) if evaluator is not None]
 
-    def evaluate(values: FactorValues) -> object:
+    def evaluate(values: SymbolValues) -> object:
         items = list(x)
         for position, evaluator in evaluators:
             items[position] = evaluator(values)

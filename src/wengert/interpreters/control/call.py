@@ -25,7 +25,7 @@ from wengert.core.devices import CPU, Device, DeviceArray, mixed_devices_error
 from wengert.core.executable import Executable, ExecutableFactory
 from wengert.core.ir.program import Equation, Program, Var, apply_op, split_at
 from wengert.core.op import MultiOp, Op
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.substitution import evaluate_sizes, symbols_of
 from wengert.core.values import ArrayType, Value
 from wengert.interpreters.control import program_transforms
@@ -77,7 +77,7 @@ class Call(MultiOp):
     def name(self) -> str:
         return self.label
 
-    def sizes_in(self, values: FactorValues) -> tuple[int, ...]:
+    def sizes_in(self, values: SymbolValues) -> tuple[int, ...]:
         """Return the values of this call's symbols."""
         return cast("tuple[int, ...]", tuple(map(values.__getitem__, self.symbols)))
 
@@ -89,8 +89,8 @@ class Call(MultiOp):
         call.sizes, call._cache = sizes, {}
         return call
 
-    def _values(self) -> FactorValues:
-        return FactorValues(zip(self.symbols, self.sizes, strict=True))
+    def _values(self) -> SymbolValues:
+        return SymbolValues(zip(self.symbols, self.sizes, strict=True))
 
     @property
     def program(self) -> Program:

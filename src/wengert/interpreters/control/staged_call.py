@@ -14,7 +14,7 @@ from typing import NamedTuple
 from wengert.core.devices import Device
 from wengert.core.ir.program import EQUATION_DATAFLOW, Atom, Equation, Literal, Program, Var, variables_in
 from wengert.core.shapes import Shape
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.scope import SizeGuard, SizeGuards, SizeScope
 from wengert.core.sizes.substitution import map_sizes, symbols_of
 from wengert.core.values import Value, concretize
@@ -44,7 +44,7 @@ class ProgramStage:
         self.program = call.generic_program
         self._call_for_sizes = lru_cache(_MAX_BOUND_CALLS)(call.at)
 
-    def call_for(self, values: FactorValues) -> Call:
+    def call_for(self, values: SymbolValues) -> Call:
         return self._call_for_sizes(self.call.sizes_in(values))
 
 
@@ -101,9 +101,9 @@ class DynamicProgram:
     def has_dynamic_axes(self) -> bool:
         return any(isinstance(axis, Symbol) for axes in self.pattern for axis in axes)
 
-    def match_pattern(self, shapes: Sequence[Shape]) -> FactorValues | None:
+    def match_pattern(self, shapes: Sequence[Shape]) -> SymbolValues | None:
         """Return the values of the symbols in `pattern`, or None if one of the static sizes differs."""
-        values = FactorValues()
+        values = SymbolValues()
         for axes, shape in zip(self.pattern, shapes, strict=True):
             for axis, size in zip(axes, shape, strict=True):
                 if isinstance(axis, Symbol) and size >= MIN_DYNAMIC_SIZE:
@@ -146,7 +146,7 @@ def _group_by_stage(equations: Sequence[Equation]) -> tuple[list[list[Equation]]
 class StagedCall:
     """Stands in for a `Call` of a program that computes sizes, once the shapes of its arguments are known."""
 
-    def __init__(self, dynamic: DynamicProgram, values: FactorValues, checks_values: bool = True) -> None:
+    def __init__(self, dynamic: DynamicProgram, values: SymbolValues, checks_values: bool = True) -> None:
         self.dynamic = dynamic
         self.values = values
         self.checks_values = checks_values
@@ -176,7 +176,7 @@ class StagedCall:
         self, args: Sequence[Value], run: Callable[[Call, list[Value]], list[Value]]
     ) -> tuple[Call, list[Value], dict[Var, Value]]:
         """Compute all sizes. Return the last stage's call and inputs, and the values of the variables so far."""
-        dynamic, values = self.dynamic, FactorValues(self.values)
+        dynamic, values = self.dynamic, SymbolValues(self.values)
         variables = dict(zip(dynamic.program.inputs, args, strict=True))
         read = partial(_read, variables)
         known_sizes = []
@@ -191,7 +191,7 @@ class StagedCall:
         last_stage = dynamic.last_stage
         return self._call_for(last_stage, values), list(map(read, last_stage.program.inputs)), variables
 
-    def _call_for(self, stage: ProgramStage, values: FactorValues) -> Call:
+    def _call_for(self, stage: ProgramStage, values: SymbolValues) -> Call:
         return stage.call_for(values) if self.checks_values else stage.call_for(values).without_guards()
 
     def _merge_outputs(self, last_outputs: list[Value], variables: Mapping[Var, Value]) -> list[Value]:

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from wengert.core.ir.program import Program
 from wengert.core.sizes.numbers import from_symbol
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.scope import SizeGuards, SizeScope
 from wengert.core.sizes.substitution import map_sizes, substitute_sizes
 
@@ -25,9 +25,9 @@ class Variant(NamedTuple, Generic[T]):
     symbols: Sequence[Symbol]
     guards: SizeGuards
 
-    def values_for(self, sizes: Sequence[int]) -> FactorValues | None:
+    def values_for(self, sizes: Sequence[int]) -> SymbolValues | None:
         """Return the values of the result's symbols, given those of the original's, or None if a guard fails."""
-        values = FactorValues(zip(self.symbols, sizes, strict=True))
+        values = SymbolValues(zip(self.symbols, sizes, strict=True))
         return values if self.guards.first_failure(values) is None else None
 
 

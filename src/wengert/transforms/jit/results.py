@@ -17,7 +17,7 @@ from wengert.core import tree
 from wengert.core.ir.program import Program
 from wengert.core.sizes.captured import replace_reachable
 from wengert.core.sizes.numbers import Symbolic, from_symbol, pin, resolve
-from wengert.core.sizes.polynomials import FactorValues, Symbol
+from wengert.core.sizes.polynomials import Symbol, SymbolValues
 from wengert.core.sizes.substitution import evaluate_sizes, map_sizes, symbols_of
 from wengert.core.values import Tracer, Value, concretize
 from wengert.interpreters.graph import UNSAVED, Node, ancestors
@@ -129,7 +129,7 @@ class ResultSpec:
         ]
         views = self.views
         if self.size_outputs:
-            sizes = FactorValues({symbol: int(concretize(outputs[n])) for symbol, n in self.size_outputs.items()})
+            sizes = SymbolValues({symbol: int(concretize(outputs[n])) for symbol, n in self.size_outputs.items()})
             leaves = [evaluate_sizes(leaf, sizes) if isinstance(leaf, Symbolic) else leaf for leaf in leaves]
             views = evaluate_sizes(views, sizes)
         for position, view in views:
