@@ -1,8 +1,8 @@
 """Handles a call of a NumPy function, or of a SciPy ufunc, that has a tensor among its arguments.
 
-`Tensor.__array_function__` and `Tensor.__array_ufunc__` both end up here. If `wengert.numpy` or `wg.special` has the
-function, that runs. Otherwise the original function runs on NumPy arrays. Its result then has no derivative, so where
-an argument is being differentiated, the result is a tensor that raises on differentiation instead of giving a silent 0.
+`Tensor.__array_function__` and `Tensor.__array_ufunc__` both end up here. If `wengert.numpy` or `wg.special` has an
+equivalent, the equivalent runs. Otherwise the original function runs on NumPy arrays, and its result has no derivative.
+If an argument is being differentiated, that result is a tensor that raises on differentiation instead of giving 0.
 """
 
 import sys
@@ -67,7 +67,7 @@ def dispatch(function: Function, args: Sequence[object], kwargs: Mapping[str, ob
     name = getattr(function, "__name__", str(function))
     if writes_to_tensor:
         raise TypeError(f"{name}: wengert lacks this function, so a tensor cannot be `out`; assign the result instead")
-    if name == "at" and isinstance(args[0], Cell):  # NumPy would write through the read-only array
+    if name == "at" and isinstance(args[0], Cell):  # `ufunc.at` writes even to a read-only array
         raise TypeError("at: wengert lacks this ufunc, so it cannot write into a tensor; assign to x[indices] instead")
     numpy_leaves = [reading.to_numpy(x) if isinstance(x, Cell) else x for x in leaves]
     differentiated = list(filter(conversion_checks.is_differentiated, cells))
@@ -88,9 +88,10 @@ def call_by_name(name: str, args: Sequence[object], kwargs: Mapping[str, object]
 
 
 def _call(f: Function, args: Sequence[object], kwargs: Mapping[str, object], leaves: Sequence[object]) -> object:
-    """Call `f`. Its results keep NumPy's rules for later operators only if its arguments have those rules."""
+    """Call `f`. Its results follow NumPy's dtype rules in later operations only if its arguments follow them."""
     result = f(*args, **kwargs)
-    # On Python numbers alone, eager code gets a NumPy array, so traced numbers must give NumPy's rules too.
+    # Eagerly, NumPy itself handles a call on Python numbers alone. So if those numbers are traced, the result must
+    # follow NumPy's rules too.
     if follows_numpy(leaves) or {isinstance(x, TracedNumber) for x in leaves if isinstance(x, Cell)} == {True}:
         return result
     return map_tensors(lambda x: x if any(x is leaf for leaf in leaves) else as_class(x, Tensor), result)
@@ -129,7 +130,10 @@ def _find_equivalent(
 
 
 def _is_operator_on_plain_tensor(cells: Sequence[Cell]) -> bool:
-    """Return whether NumPy makes this call for `array * tensor` or the like, which must agree with `tensor * array`."""
+    """Return whether the call comes from an operator, as in `array * tensor`, whose tensor follows `wg`'s dtype rules.
+
+    The result must then agree with that of `tensor * array`.
+    """
     has_plain_tensor = any(not x._follows_numpy and not isinstance(x, TracedNumber) for x in cells)
     return has_plain_tensor and bytecode.running_operator(next(callers())) is not None
 

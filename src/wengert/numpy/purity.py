@@ -1,8 +1,8 @@
 """Recognizes a user's functions for which one call under `vmap` is sure to give the same results as a loop.
 
 Such a function is *pure*: it has no branch and no side effect, and it only combines its arguments, numbers and tensors
-with operators and with the functions of this package. The test reads bytecode. Anything that it does not know makes
-the function impure, which costs only speed.
+with operators and with the functions of this package. The test reads bytecode. An unknown instruction or name makes the
+function count as impure. The caller then uses a loop, which is only slower.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _is_pure_value(x: object, elementwise: bool, depth: int) -> bool:
         return _is_pure_name(getattr(x, "__name__", ""), elementwise)
     if isinstance(x, FunctionType):
         return _is_pure_function(x, elementwise, depth)
-    if not elementwise and type(x) is tuple:  # A list is left out, because its method `append` has a pure name.
+    if not elementwise and type(x) is tuple:  # Not a list: its `append` would be mistaken for `np.append`.
         return all(_is_pure_value(item, elementwise, depth - 1) for item in x)
     return not elementwise and x is len
 

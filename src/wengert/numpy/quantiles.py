@@ -100,7 +100,7 @@ class _SortedRows:
         return lerp(low, high, positions - below, 1 - (positions - below)).astype(dtype)
 
     def with_nan(self, results: Tensor) -> Tensor:
-        """Return `results` with NaN for each row that has a NaN which is not skipped, or that has nothing else."""
+        """Return `results` with NaN for each row that has a NaN. If NaNs are skipped, the row must be all NaN."""
         if not is_inexact(self._rows.dtype):
             return results
         if self._skips_nan:
@@ -132,12 +132,12 @@ def median(
 def nanmedian(
     a: ArrayLike, axis: Axes = None, out: Out = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Tensor:
-    """Return the `median` of the elements that are not NaN, or NaN if there are no others."""
+    """Return the `median` of the elements that are not NaN, or NaN if all elements are NaN."""
     return _median(a, axis, out, keepdims, "nanmedian", skips_nan=True)
 
 
 def _weighted_positions(rows: _SortedRows, weights: Tensor, fractions: Tensor, caller: str) -> Tensor:
-    """Return the first position in each row at which the share of the weight so far reaches each of `fractions`."""
+    """Return, for each row and fraction, the first position at which the cumulative share of the weight reaches it."""
     running = cumulative_sum(take_along_axis(weights, rows.order), 1)
     total = running[:, -1:]
     is_unusable = (~ew.isfinite(total) | (total == 0)) & (rows.counts > 0)
@@ -178,7 +178,8 @@ def _quantile(
     shape = (*fractions.shape, *_reduced_shape(x.shape, axes, keepdims))
     w = None if weights is None else _as_weights(weights, x, axis, method, skips_nan, caller)
 
-    # In NumPy, the integers 0 and 1 select the extremes without interpolation, and a Python float keeps float32 data.
+    # In NumPy, an integer `q` (0 or 1) selects an extreme without interpolation, and a Python float `q` does not
+    # promote float32 data.
     q_is_integer = scale == 1 and not is_inexact(as_array(q, caller).dtype)
     selects = method in _SELECTING_METHODS or (method == "linear" and q_is_integer)
     is_weak = isinstance(operand_type(q, caller), type)
@@ -255,7 +256,7 @@ def nanquantile(
     *,
     weights: ArrayLike | None = None,
 ) -> Tensor:
-    """Return the `quantile` of the elements that are not NaN, or NaN if there are no others."""
+    """Return the `quantile` of the elements that are not NaN, or NaN if all elements are NaN."""
     return _quantile(a, q, axis, out, method, keepdims, weights, "nanquantile", skips_nan=True)
 
 

@@ -1,7 +1,7 @@
 """NumPy's random numbers, returned as tensors. A seed gives the same numbers as in NumPy.
 
-NumPy itself makes the draws, from state that a compiled program cannot reach. So `jit` traces a function that draws on
-every call, and all the examples of a `vmap` share a draw. The keys of `wg.random` have neither limit.
+NumPy itself makes the draws, from state that a compiled program cannot reach. So if a function draws, `jit` traces it
+again on every call, and all the examples of a `vmap` share one draw. The keys of `wg.random` have neither limit.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ _GENERATORS = {
 
 
 def _default_rng(seed: np.random.Generator | int | None = None) -> object:
-    """Return a `Generator` with NumPy's default bit generator. A generator that is given keeps its stream."""
+    """Return a `Generator` with NumPy's default bit generator. If `seed` is a generator, the two share their state."""
     return _GENERATORS["Generator"](np.random.default_rng(seed).bit_generator)
 
 

@@ -118,7 +118,7 @@ def _points(first: Tensor, last: Tensor, count: int, endpoint: bool, caller: str
 
 
 def _move_axis_and_cast(points: Tensor, dtype: DTypeLike | None, axis: int, caller: str) -> Tensor:
-    """Move the first axis of `points` to `axis`, and convert them to `dtype`."""
+    """Move the first axis of `points` to `axis`, and convert the result to `dtype`."""
     axis = as_axis(axis, points.ndim, caller)
     return as_array(moveaxis(points, 0, axis) if axis else points, caller, dtype)
 
@@ -182,7 +182,7 @@ def logspace(
     dtype: DTypeLike | None = None,
     axis: int = 0,
 ) -> Tensor:
-    """Return `base` to the powers `linspace(start, stop, num)`. All three of them may be arrays."""
+    """Return `base` to the powers `linspace(start, stop, num)`. `start`, `stop` and `base` may be arrays."""
     base_ndim = as_array(base, "logspace").ndim
     # If `base` is an array, NumPy treats Python's numbers as float64 instead of adapting them to the other end point.
     ends = [as_array(x, "logspace") if base_ndim else x for x in (start, stop)]
@@ -207,7 +207,7 @@ def geomspace(
     working = common_dtype(*[x.dtype for x in ends], requested, float)
     first, last = (as_array(x, "geomspace", working) for x in ends)
     raise_if((first == 0) | (last == 0), "geomspace: start and stop must not be zero; use linspace")
-    # Turn the sequence so that it starts on the positive real axis, away from the branch cut of the logarithm.
+    # Rotate the sequence so that it starts on the positive real axis, away from the branch cut of the logarithm.
     direction = as_array(ew.sign(first), "geomspace")
     first, last = first / direction, last / direction
     exponents, _ = _points(log10(first), log10(last), count, endpoint, "geomspace")

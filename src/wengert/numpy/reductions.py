@@ -136,7 +136,8 @@ def extremum(
     """Return the maximum of `a` if `is_max`, and otherwise the minimum."""
     x = as_array(a, caller)
     has_initial = initial is not NO_VALUE and initial is not None
-    is_empty = not is_bounded(x.size) and not x.size  # The reduction checks a bounded size at run time.
+    # A size that a compiled loop or branch computes is unknown here, so the reduction checks it at run time.
+    is_empty = not is_bounded(x.size) and not x.size
     if not has_initial and is_empty and 0 in [x.shape[n] for n in as_axes(axis, x.ndim, caller)]:
         raise ValueError(f"{caller}: shape {x.shape} has no element to compare along axis={axis}; check the size first")
     if not has_initial and where is True and x.ndim and x.dtype.kind != "c":
@@ -238,7 +239,7 @@ def mean(
 
 
 def as_correction(ddof: float, correction: float | NoValue, caller: str) -> float:
-    """Return `ddof`, or `correction` if that was given, which is the Array API's name for it."""
+    """Return `correction`, which is the Array API's name for `ddof`, if it was given, and otherwise `ddof`."""
     if correction is not NO_VALUE and ddof != 0:
         raise ValueError(f"{caller}: correction is another name for ddof, so give only one of them")
     return check_real_scalar(ddof if correction is NO_VALUE else correction, caller, "ddof")
@@ -290,7 +291,7 @@ def _dispersion(
     caller = "std" if is_std else "var"
     x = as_array(a, caller)
     axes = as_axes(axis, x.ndim, caller)
-    # Without degrees of freedom the methods give NaN, whereas NumPy divides by 0.
+    # Without degrees of freedom `Tensor.std` and `Tensor.var` give NaN, whereas NumPy divides by 0.
     if dtype is None and where is True and center is NO_VALUE and math.prod([x.shape[n] for n in axes]) > ddof:
         return (x.std if is_std else x.var)(axis, correction=ddof, keepdims=keepdims)
     mask = None if where is True else broadcast_mask(where, x.shape, caller)
@@ -312,7 +313,7 @@ def var(
 ) -> Tensor:
     """Return the sum of the `n` squared deviations over `axis`, divided by `n - ddof`.
 
-    `correction` is another name for `ddof`. `mean` is the center, if it is known, with the reduced axes kept.
+    `correction` is another name for `ddof`. `mean` is an optional precomputed mean, as with `keepdims=True`.
     """
     ddof = as_correction(ddof, correction, "var")
     return cast_for_out(_dispersion(a, axis, dtype, ddof, keepdims, where, mean, is_std=False), out, "var")

@@ -77,7 +77,7 @@ def _numpy_class(x: object) -> type:
 
 
 class NdarrayType(type):
-    """The class of `ndarray`, which stands for tensors and NumPy's arrays alike."""
+    """The metaclass that makes `ndarray` stand for tensors and NumPy's arrays alike."""
 
     def __instancecheck__(cls, x: object) -> builtins.bool:
         return issubclass(_numpy_class(x), np.ndarray)
@@ -127,14 +127,14 @@ else:
     class ndarray(metaclass=NdarrayType):  # noqa: N801
         """The type of arrays, for `isinstance` and annotations. `ndarray(shape, dtype)` is `empty(shape, dtype)`.
 
-        Every tensor is an instance, except for the counterparts of NumPy's scalars, and so are NumPy's own arrays.
+        NumPy's own arrays are instances. So are all tensors, except those that stand for scalars, as `float64(1)` does.
         """
 
 
 class NumberType(type):
-    """The class of `float64`, `int32` and the other scalar types.
+    """The metaclass of `float64`, `int32` and the other scalar types.
 
-    Each derives from NumPy's type, so that NumPy accepts it as a dtype.
+    Each scalar type derives from NumPy's type of the same name, so that NumPy accepts it as a dtype.
     """
 
     _dtype: DType
@@ -257,7 +257,7 @@ def promote_types(type1: DTypeLike, type2: DTypeLike, /) -> DType:
 
 
 def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> builtins.bool:
-    """Return whether the dtype `arg1` is `arg2`, or lies below it among the types. bfloat16 counts as `floating`."""
+    """Return whether the dtype `arg1` is `arg2`, or a subtype of it. bfloat16 counts as `floating`."""
     is_abstract = isinstance(arg1, type) and issubclass(arg1, generic) and not isinstance(arg1, NumberType)
     if not is_abstract and arg2 in (floating, inexact, number) and _is_bfloat16(_dtype_of(arg1, "issubdtype")):
         return True
@@ -265,7 +265,7 @@ def issubdtype(arg1: DTypeLike, arg2: DTypeLike) -> builtins.bool:
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> builtins.bool:
-    """Return whether `dtype` is of a kind, such as "integral", or is a given dtype. Of a tuple, any item may match."""
+    """Return whether `dtype` is of a kind, such as "integral", or is a given dtype. A tuple means any of its items."""
     if not isinstance(dtype, np.dtype | type):
         raise TypeError(f"isdtype: dtype must be a dtype, not {dtype!r:.60}; pass x.dtype or np.dtype(name)")
     kinds = [x if isinstance(x, str) else np.dtype(x) for x in (kind if isinstance(kind, tuple) else [kind])]

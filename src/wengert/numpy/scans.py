@@ -33,7 +33,7 @@ def associative_scan(combine: Combine, x: Tensor, segments: Tensor | None = None
         return x.clone()
 
     def combine_with_next(totals: Tensor, start: int) -> Tensor:
-        """Combine `totals`, which end at every second row from `start` on, with the rows that follow those."""
+        """Combine each `totals[i]`, a reduction that ends at row `start + 2 * i` of `x`, with the next row."""
         following = x[start + 1 :: 2]
         combined = combine(totals[: len(following)], following)
         if segments is None:

@@ -1,7 +1,7 @@
 """The distinct elements of an array, and the operations on arrays as sets.
 
-Except for `isin`, the size of the result depends on the values, so `jit` guards on it or makes it symbolic, and
-`vmap` cannot batch the arguments. The gradient of a distinct element goes to its first occurrence.
+Except for `isin`, the size of the result depends on the values, so `jit` guards on that size or makes it symbolic,
+and `vmap` cannot batch the arguments. The gradient of a distinct element goes to its first occurrence.
 """
 
 from __future__ import annotations
@@ -47,7 +47,8 @@ def _run_starts(differs: Tensor, count: int) -> Tensor:
 def _row_order(rows: Tensor) -> Tensor:
     """Return the indices that sort the rows of a matrix lexicographically."""
     columns = rows.detach().T
-    # Replacing each pair of columns by the ranks of its pairs keeps the order, and needs logarithmically many sorts.
+    # Each round halves the number of columns and keeps the order of the rows: two neighboring columns become one that
+    # holds the rank of each pair. For example, the pairs (5, 1), (2, 7), (5, 0) become 2, 0, 1.
     while len(columns) > _MAX_SEPARATE_SORTS:
         if len(columns) % 2:
             columns = shaping.concat([columns, columns[-1:]])
@@ -119,7 +120,7 @@ def unique(
         return_counts: Also return how often each occurs.
         axis: The axis whose slices are compared.
         equal_nan: Whether all NaNs count as one element. As in NumPy, slices with a NaN are always distinct.
-        sorted: False allows any order, so the result is sorted all the same.
+        sorted: Has no effect: the result is always sorted.
     """
     array = as_array(ar, "unique")
     x, slice_axis = along_axis(array, axis, "unique")
@@ -153,7 +154,7 @@ def unique_inverse(x: ArrayLike) -> UniqueInverse:
 
 @numpy_function
 def unique_values(x: ArrayLike) -> Tensor:
-    """Return the distinct elements in ascending order, where NumPy promises no order. Each NaN counts as distinct."""
+    """Return the distinct elements in ascending order (NumPy promises no order). Each NaN counts as distinct."""
     return _distinct(as_array(x, "unique_values"), equal_nan=False)
 
 

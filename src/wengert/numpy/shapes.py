@@ -121,7 +121,7 @@ def atleast_3d(array: ArrayLike, /) -> Tensor: ...
 def atleast_3d(first: ArrayLike, second: ArrayLike, /, *arys: ArrayLike) -> tuple[Tensor, ...]: ...
 @numpy_function
 def atleast_3d(*arys: ArrayLike) -> Tensor | tuple[Tensor, ...]:
-    """Like `atleast_1d`, but with at least three axes. Shape `(n,)` becomes `(1, n, 1)`, and `(m, n)` `(m, n, 1)`."""
+    """Like `atleast_1d`, but with three or more axes. `(n,)` becomes `(1, n, 1)` and `(m, n)` becomes `(m, n, 1)`."""
     return _one_or_all([with_three_axes(as_array(x, "atleast_3d")) for x in arys])
 
 
@@ -244,7 +244,7 @@ def rot90(m: ArrayLike, k: int = 1, axes: Ints = (0, 1)) -> Tensor:
 def roll(a: ArrayLike, shift: ArrayLike, axis: Ints | None = None) -> Tensor:
     """Return a copy of `a` that is shifted cyclically along `axis`, by default as if it were flat.
 
-    `shift` may be traced, so `vmap` can batch it, and `jit` does not compile again for a new one.
+    `shift` may be traced, so `vmap` can batch it, and `jit` does not compile again for a new shift.
     """
     array = as_array(a, "roll")
     if type(shift) in (int, Size):

@@ -33,7 +33,7 @@ def _real_keys(x: Tensor) -> list[Tensor]:
 
 
 def lexicographic_order(keys: Iterable[Tensor], axis: int = -1) -> Tensor:
-    """Return the indices that sort along `axis` by the last of `keys`, with ties going to the keys before it."""
+    """Return the indices that sort along `axis` by the last of `keys`. The earlier keys break ties."""
     first, *others = [part for key in keys for part in _real_keys(key.detach())]
     order = sorting.argsort(first, axis)
     for key in others:
@@ -89,7 +89,7 @@ def argsort(
 
 @numpy_function
 def lexsort(keys: Iterable[ArrayLike], axis: int = -1) -> Tensor:
-    """Return the indices that sort along `axis` by the last of `keys`, with ties going to the keys before it."""
+    """Return the indices that sort along `axis` by the last of `keys`. The earlier keys break ties."""
     arrays = [as_array(key, "lexsort") for key in keys]
     if not arrays:
         raise TypeError("lexsort: keys is empty; pass a sequence of one or more arrays")
@@ -148,7 +148,7 @@ def argpartition(
     kind: Literal["introselect"] = "introselect",
     order: str | Sequence[str] | None = None,
 ) -> Tensor:
-    """Return indices that partition along `axis`. They are those of `argsort`, where NumPy promises less."""
+    """Return indices that partition along `axis`. Unlike in NumPy, they sort fully, as `argsort` does."""
     _check_no_fields(order, "argpartition")
     x, axis = along_axis(a, axis, "argpartition", min_ndim=1)
     _check_partition(x, kth, axis, kind, "argpartition")
@@ -156,7 +156,7 @@ def argpartition(
 
 
 def _search_by_merging(table: Tensor, queries: Tensor, side: str) -> Tensor:
-    """Compute `searchsorted` for any dtype: sort both arrays together, and count the entries before each query."""
+    """Compute `searchsorted` for any dtype: sort both arrays together, and count table entries before each query."""
     flat = queries.reshape(-1)
     # The sort is stable, so the array that comes first wins the ties.
     start = 0 if side == "left" else table.size

@@ -142,7 +142,7 @@ def cov(
         m: A vector of observations, or a matrix with a row for each variable.
         y: More variables, laid out like `m`.
         rowvar: If False, each column is a variable.
-        bias: If True, `ddof` is 0 by default, and otherwise 1.
+        bias: Sets the default of `ddof`, which is 0 if `bias` is True, and otherwise 1.
         ddof: The sums of products are divided by the number of observations minus this.
         fweights: How often each observation was made, as whole numbers.
         aweights: How much each observation counts, relative to the others.

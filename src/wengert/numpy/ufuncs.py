@@ -1,6 +1,6 @@
 """`ufunc`, the class of NumPy's elementwise functions, with `out=`, `where=` and the methods such as `reduce`.
 
-NumPy's own ufunc of the same name supplies the dtypes, the identity and the number of arguments, so those cannot drift.
+NumPy's own ufunc of the same name supplies the dtypes, the identity and the number of arguments, so they match NumPy.
 """
 
 from __future__ import annotations
@@ -38,12 +38,13 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.control import fori_loop
 
 ResultT = TypeVar("ResultT", bound=Tensor | tuple[Tensor, Tensor])
-# The dtypes of a loop, as letters such as "dd->d", or with one entry for each input and result.
+# The dtypes of a ufunc's inputs and results, as letters such as "dd->d", or as a tuple with one entry for each.
 Signature = str | tuple[DTypeLike | None, ...]
 
 # These ufuncs may be reordered although they have no identity.
 _ASSOCIATIVE_WITHOUT_IDENTITY = (np.maximum, np.minimum, np.fmax, np.fmin)
-_MODULAR = (np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)  # These commute with an integer's overflow.
+# These ufuncs give the same result whether an integer wraps around after each step or only at the end.
+_MODULAR = (np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
 
 class ufunc(Generic[ResultT]):  # noqa: N801
@@ -58,7 +59,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
 
     Args:
         model: NumPy's ufunc of the same name.
-        compute: The function on tensors, which have the dtypes of the loop that NumPy would run.
+        compute: The function on tensors. Its arguments are already cast to the dtypes in which NumPy would compute.
         reduce: A faster `reduce`, called as `reduce(x, axes, keepdims=...)`.
         accumulate: A faster `accumulate`, called as `accumulate(x, axis)`.
     """
@@ -160,7 +161,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         resolve = cast("Callable[..., tuple[DType, ...]]", self._model.resolve_dtypes)
         found = resolve((*types, *[None] * self.nout), signature=signature, casting=casting)
         if found[-1] == bool_ and found[0].kind in "iu" and found == ufunc_dtypes(self._model, *types):
-            return cast_for_ufunc(self._model, args)  # This also compares integers that no one dtype holds.
+            return cast_for_ufunc(self._model, args)  # This also compares int64 with uint64, or int8 with 1000.
         return [as_array(x, caller, dtype) for x, dtype in zip(args, found, strict=False)]
 
     def _combine(self, x: Tensor, y: Tensor) -> Tensor:
@@ -185,7 +186,7 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         return axes[0]
 
     def _fast_reduce(self, x: Tensor) -> Callable[..., Tensor] | None:
-        """Return `wg`'s own reduction, if there is one for `x`. It has none that orders complex numbers."""
+        """Return `wg`'s own reduction, if there is one for `x`. `wg` has no maximum or minimum of complex numbers."""
         return None if x.dtype.kind == "c" and self.identity is None else self._reduce
 
     @numpy_function
@@ -231,7 +232,11 @@ class ufunc(Generic[ResultT]):  # noqa: N801
         return _for_out(total[()], out, caller)
 
     def _reduce_rows(self, rows: Tensor, mask: Tensor | None, start: Tensor | None, neutral: Tensor | None) -> Tensor:
-        """Reduce along the first axis. `neutral` is the identity, or else `start`, which can be repeated harmlessly."""
+        """Reduce along the first axis.
+
+        `neutral` replaces the masked elements. It is the identity, or `start` for a ufunc without one, such as
+        `maximum`, whose result does not change if `start` is repeated.
+        """
         first = start if start is not None else neutral
         if first is not None:
             first = shaping.broadcast_to(first, rows.shape[1:]).clone()
@@ -384,7 +389,7 @@ def _dtype_of(out: Out, caller: str) -> DType | None:
 
 
 def _for_out(result: Tensor, out: Out, caller: str) -> Tensor:
-    """Return the result of a method in the dtype of `out`. Unlike a call, a method may store floats in integers."""
+    """Return the result of a method in the dtype of `out`. Unlike a call, `reduce` and the like may cast unsafely."""
     return result if out is None else as_array(result, caller, _dtype_of(out, caller))
 
 
@@ -400,7 +405,7 @@ def masked_result(result: Tensor, out: object, where: ArrayLike, casting: Castin
 
 
 def as_mask(where: ArrayLike, caller: str) -> Tensor:
-    """Return the argument `where` as bools. Like NumPy, this converts a list, but no array of another dtype."""
+    """Return the argument `where` as bools. Like NumPy, this converts a list, but rejects an array of non-bools."""
     mask = as_array(where, caller)
     if mask.dtype != bool_ and not isinstance(where, list | tuple | int):
         raise TypeError(f"{caller}: where must hold bools, not {mask.dtype}; write a comparison such as `where=x != 0`")

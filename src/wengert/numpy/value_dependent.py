@@ -1,7 +1,7 @@
 """Tells whether Python can read the values of a tensor, and reads the few facts on which NumPy's results depend.
 
 For example, the dtype of `eigvals` is real if no eigenvalue has an imaginary part. The complex result is correct too,
-so where a transform hides the values, such a function returns its general result instead of raising.
+so `eigvals` returns that instead of raising if a transform hides the values.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ def is_tracked(x: Tensor) -> bool:
 
 
 def may_be_tracked(arrays: Iterable[Tensor]) -> bool:
-    """Return whether a function of `arrays` is likely to be recorded, if only through tensors that it closes over."""
+    """Return whether any of `arrays` is tracked, or a transform is running.
+
+    Inside a transform, a function of untracked arrays may still use tracked tensors from its closure.
+    """
     return thread_state.frame.parent is not None or any(map(is_tracked, arrays))
 
 
@@ -31,7 +34,7 @@ def known_minimum(counts: Tensor) -> int:
     """Return the least of `counts`, which are not negative, or 0 if they cannot be read.
 
     Under `vmap` the minimum is over all examples, which must share one dtype and shape. Under `jit` it becomes a guard.
-    It cannot be read in the body of `scan`, `cond` and the like, nor in a `jit` that is inside `vmap`.
+    The counts cannot be read in the body of `scan`, `cond` and the like, nor in a `jit` that is inside `vmap`.
     """
     value = strip_closed_tracers(to_value(counts, "known_minimum"))
     while isinstance(value, BatchTracer | WrapperTracer):

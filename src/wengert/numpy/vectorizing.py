@@ -123,8 +123,8 @@ class vectorize:  # noqa: N801
     """Make a function that broadcasts its arguments and calls `pyfunc` on each element. It can be a decorator too.
 
     As in NumPy, a loop calls `pyfunc` once for each element, so it may branch and have side effects. It gets Python's
-    numbers, except that the elements of an argument that is traced or differentiated are scalar tensors. Those allow
-    `if` under `grad` and `jit`, but `math.sin` raises on them rather than lose the gradient, so write `np.sin`.
+    numbers, except that the elements of an argument that is traced or differentiated are scalar tensors. `if` works
+    on these under `grad` and `jit`, but `math.sin` raises on them rather than lose the gradient, so write `np.sin`.
 
     Where derivatives or a transform are involved, one call under `vmap` replaces the loop if `pyfunc` is a formula of
     `wengert.numpy` without branches or side effects.
@@ -137,7 +137,7 @@ class vectorize:  # noqa: N801
     Args:
         pyfunc: The function. A tuple counts as several results.
         otypes: The dtype of each result, as a list or a string of type codes. By default an extra call on the first
-            elements decides, so a function that returns the integer 0 there gives integers, which have no gradient.
+            elements decides, so if that call returns the integer 0, all results are integers and have no gradient.
         doc: The docstring, by default that of `pyfunc`.
         excluded: The positions and names of the arguments that are passed on whole.
         cache: Whether the extra call also serves as the call for the first element.
@@ -174,7 +174,7 @@ class vectorize:  # noqa: N801
             self.__doc__ = self._doc
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        """Return an array for each result of the function, or as a decorator with options, take the function."""
+        """Return an array for each result of `pyfunc`. In `@vectorize(otypes=...)`, the first call sets `pyfunc`."""
         pyfunc = self.pyfunc
         if pyfunc is NO_VALUE:
             if kwargs or len(args) != 1 or not callable(args[0]):
@@ -305,7 +305,7 @@ class PythonUfunc:
         return out
 
     def __call__(self, *args: object, out: Out | tuple[Out, ...] = None) -> object:
-        """Call the function on each element of the broadcast inputs, which the arrays for `out` may follow."""
+        """Call the function on each element of the broadcast inputs. Further arguments are the arrays for `out`."""
         caller = self.__name__
         if not self.nin <= len(args) <= self.nargs:
             raise TypeError(f"{caller}: expected {self.nin} inputs, but got {len(args)}")

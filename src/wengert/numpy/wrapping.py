@@ -29,7 +29,8 @@ def numpy_function(f: Callable[P, T]) -> Callable[P, T]:
 
     - While `f` runs, the default dtype is float64, and new tensors go to the device of the arguments. A function that
       calls the user's code must therefore not have this decorator, and uses `as_numpy_result` instead.
-    - The tensors in the result follow NumPy's rules for dtypes, and a new one without axes becomes a scalar.
+    - The tensors in the result follow NumPy's rules for dtypes. A tensor without axes that did not follow them yet
+      becomes a `NumPyScalar`, which is immutable like NumPy's scalars.
     - If `f` has a parameter `out`, the result is written there. `f` may inspect `out`, but not write to it.
     """
     code = inspect.unwrap(f).__code__
@@ -100,7 +101,7 @@ def as_target(x: object, caller: str, argument: str) -> Tensor | np.ndarray:
 
 
 def only_out(out: object) -> object:
-    """Return the array that `out` names. NumPy also takes it in a tuple of one."""
+    """Return the array that `out` names. NumPy accepts both `out=x` and `out=(x,)`."""
     return out[0] if isinstance(out, tuple) and len(out) == 1 else out
 
 

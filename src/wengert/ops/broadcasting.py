@@ -123,7 +123,7 @@ def unbroadcast(x: Value, shape: Shape) -> Value:
 
 
 def _is_stretched(old_size: int, new_size: int) -> bool:
-    """Return whether a broadcast may have stretched an axis. This asks nothing about sizes that need a guard."""
+    """Return whether a broadcast may have stretched an axis. The test adds no guard on symbolic sizes."""
     return provably_equal(old_size, 1) and not provably_equal(new_size, 1)
 
 

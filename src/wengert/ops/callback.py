@@ -32,8 +32,9 @@ class Callback(Effect):
     """Calls `function` on NumPy arrays, once for each active batch element.
 
     The operands are a bool array `active` followed by the function's arguments. `active` is a scalar, or has the batch
-    axes under `vmap`; the other operands have the same leading axes. The results are a copy of `active`, so that the op
-    always has a result, followed by the function's results, which are zeros where `active` is False.
+    axes under `vmap`; the other operands have the same leading axes. It is False for a batch element that does not take
+    the branch or the loop step that contains the callback. The results are a copy of `active`, so that the op always
+    has a result, followed by the function's results, which are zeros where `active` is False.
 
     Args:
         function: Maps the arguments of one batch element, and `types`, to that element's results.
@@ -115,7 +116,7 @@ class AssertZero(Linear):
 def _zero_derivatives(
     incoming: Sequence[Cotangent | None], like: Sequence[Value], wanted: Sequence[bool]
 ) -> list[Value | None]:
-    """Return zeros like each `wanted` value of `like`, which raise when computed unless all of `incoming` are zero.
+    """Return zeros for each `wanted` value in `like`. Computing them raises unless all of `incoming` are zero.
 
     `incoming` holds the tangents or cotangents that reach a callback. A compiled program may build a derivative that
     never runs, or that runs on zeros, so the missing derivative is an error only if a nonzero value reaches it.

@@ -1,7 +1,8 @@
 """The primitives behind `psum` and the other collectives: linear ops across the shards of a named axis.
 
-A collective cannot be evaluated on the value of one shard. The batching interpreter of its axis runs it on the stack of
-this rank's shards, and if the axis spans several ranks, that includes an op that communicates between them.
+A *shard* is one lane of the axis, and a collective cannot be evaluated on the value of one shard. The batching
+interpreter of the axis runs the collective on the stack of this rank's shards. If the axis spans several ranks, the
+collective also applies an op from `exchange.py`, which communicates between the ranks.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ class Collective(Op):
         return MaskedCotangent(self.transpose(g.value, shard_index), self.transpose(full_mask(g), shard_index))
 
     def batch(self, args: Sequence[Value], batched: Sequence[bool]) -> Value:
-        """Batch over an axis other than `self.axis`. It goes last, since collectives use only the leading axes."""
+        """Batch over an axis other than `self.axis`. The batch axis goes last, as collectives use leading axes."""
         x, shard_index = args
         if batched[1]:
             if not batched[0]:

@@ -47,7 +47,7 @@ class Matmul(Bilinear):
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         a, b = args
-        # A product's kernel pays off at 8 times as many multiplications as an elementwise kernel needs elements.
+        # A compiled kernel is faster than NumPy from about this number of multiplications on.
         if a.size * b.shape[-1] >= 8 * MIN_KERNEL_SIZE and (result := eager_kernels().matmul(a, b)) is not None:
             return result
         # BLAS does not accept broadcast (zero-stride) rows or columns, and NumPy's fallback loop is slow.

@@ -170,8 +170,8 @@ class Convolve(Bilinear):
 
     A convolution relates three arrays: the image `(groups, batch, *sizes, in_channels)`, the weight `(groups,
     *window_sizes, in_channels, out_channels)` and the output `(groups, batch, *output_sizes, out_channels)`. The op
-    computes one of them from the other two, which are its operands in that order. So the vjp of each variant is another
-    variant.
+    computes one of them from the other two, which are its operands in that order. So each vjp of the op is the same op,
+    computing another of the three arrays.
 
     `geometry` says how the window slides along each spatial axis. `result_role` says which array the op computes:
     `OUTPUT` for the convolution, `IMAGE` for the transposed convolution, and `WEIGHT` for the weight's gradient.

@@ -46,7 +46,7 @@ class PiecewiseCotangent(DeferredCotangent, Generic[PartKey]):
         self.other_terms: Cotangent | None = None
 
     def assemble(self, parts: list[Value]) -> Value:
-        """Return the dense sum of `parts`, the values or the masks of `self.parts`, each expanded with its key."""
+        """Expand each of `parts` with its key, and sum them. `parts` holds the values or the masks of `self.parts`."""
         raise NotImplementedError
 
     def covers_all(self) -> bool:
@@ -96,7 +96,7 @@ def cast_cotangent(g: Cotangent, dtype: DType) -> Value | MaskedCotangent:
 
 
 def widen_cotangent(g: Cotangent) -> Cotangent:
-    """Cast a half-precision cotangent that enters the backward pass from outside to float32, in which the pass sums."""
+    """Cast a half-precision `g`, which enters the backward pass from outside, to float32. The pass sums in float32."""
     if isinstance(g, DeferredCotangent):
         return g
     dtype = (g.value if isinstance(g, MaskedCotangent) else g).dtype

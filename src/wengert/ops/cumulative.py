@@ -146,7 +146,10 @@ def product_of_others(x: Value) -> Value:
 
 
 class LinearRecurrence(Op):
-    """Solves `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, with `y[0] = b[0]`. `a` and `b` have one type."""
+    """Solves `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, with `y[0] = b[0]`.
+
+    `a` and `b` have the same shape and dtype.
+    """
 
     __slots__ = ()
 
@@ -179,7 +182,7 @@ class LinearRecurrence(Op):
 
 
 def linear_recurrence(a: Value, b: Value) -> Value:
-    """Apply `LinearRecurrence`. Its expansion is preferred, because the sparsity detection knows only those ops."""
+    """Apply `LinearRecurrence`. Expand it into simpler ops if possible, because sparsity detection needs those."""
     op = LinearRecurrence()
     return op(a, b) if (expanded := op.expand(a, b)) is None else expanded
 

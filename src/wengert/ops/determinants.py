@@ -56,7 +56,7 @@ class Cofactors(Factorization):
         return list(args)
 
     def tangents(self, args: Sequence[Value], results: Sequence[Value], tangents: Tangents) -> list[Value | None]:
-        """Use the inverse for well-conditioned matrices, since it has derivatives of every order, and else the SVD."""
+        """Use the inverse, which has derivatives of every order, for well-conditioned matrices, and else the SVD."""
         (a,) = args
         da = only_tangent(tangents)
         singular_values = as_row(SingularValues(a.shape[-1])(stop_gradient(a))[0])

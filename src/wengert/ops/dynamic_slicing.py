@@ -28,9 +28,9 @@ _MAX_UPDATES_IN_A_ROW = 8  # Outside compiled code each update copies the array,
 
 
 class ShiftedWindow(NamedTuple):
-    """A window that is moved along each of `axes`, which ascend, by the int64 scalar in `offsets`.
+    """A window (a static slice, see `slicing.py`) that is moved along `axes[i]` by the int64 scalar `offsets[i]`.
 
-    The moved window is empty or lies within the array. `window` alone need not.
+    `axes` is in ascending order. The moved window is empty or lies within the array, but `window` may lie outside it.
     """
 
     window: Window
@@ -85,7 +85,7 @@ def row_at(shape: Shape, position: Value) -> ShiftedWindow:
 
 @dataclass(slots=True, unsafe_hash=True)
 class ShiftedWindowOp(Op):
-    """An op on a `ShiftedWindow`, whose offsets are the last operands. The caller has checked them."""
+    """An op on a `ShiftedWindow`, whose offsets are the last operands. The caller has checked their range."""
 
     window: Window
     axes: tuple[int, ...]
@@ -107,7 +107,7 @@ class ShiftedWindowOp(Op):
         return ShiftedWindow(self.window, self.axes, tuple(offsets))
 
     def _for_batch(self, size: int, offsets: Sequence[Value]) -> ShiftedWindow:
-        """Return the same window of each of `size` arrays."""
+        """Return this window with a leading batch axis of `size`, of which it takes every position."""
         return ShiftedWindow((between(0, size), *self.window), tuple(axis + 1 for axis in self.axes), tuple(offsets))
 
     def _batch_indices(self, shape: Shape, offsets: Sequence[Value]) -> list[Value]:

@@ -40,14 +40,14 @@ from wengert.ops.pointwise import (
 
 
 def snapshot(x: np.ndarray) -> np.ndarray:
-    """Return `x`, or a copy if it is a small view, which would keep its base from being freed or written in place."""
+    """Return `x`, copied if it is a small view. The view would keep its base from being freed or written in place."""
     base = x.base
     return x.copy(order="K") if type(base) is np.ndarray and is_small_part(x.nbytes, base.nbytes) else x
 
 
 stop_gradient = Elementwise("stop_gradient", snapshot, input_kinds=ALL, expression=lambda x: x)
 positive = Elementwise("positive", snapshot, lambda g: g, input_kinds=ALL, expression=lambda x: x)
-# `reassign(x, y)` has the value of `y` but the derivative of `x`. With it, `assign` changes a leaf's value only.
+# `reassign(x, y)` has the value of `y` but the derivative of `x`. `Tensor.assign` uses it on a leaf.
 reassign = Elementwise("reassign", lambda x, y: y, lambda g: g, None, input_kinds=ALL, expression=lambda x, y: y)
 
 # Comparison and logic
@@ -302,7 +302,7 @@ def _pow_exponent_partial(g: Value, x: Value, y: Value, out: Value) -> Value:
 pow = Elementwise(
     "pow", _pow, _pow_base_partial, _pow_exponent_partial, input_kinds=NUMBERS, expression=_pow_expression
 )
-# NumPy computes these two ops in a single pass, so a compiled kernel pays off no earlier than for a ufunc.
+# NumPy computes these two ops in a single pass, so they get the same size threshold for kernels as a ufunc.
 pow.min_kernel_size = reciprocal.min_kernel_size = MIN_KERNEL_SIZE
 # Signed integers are kept off the fast path, so that a negative exponent is checked for first.
 pow.fast_path_dtypes = frozenset(dtype for dtype in pow.fast_path_dtypes if dtype.kind != "i")

@@ -25,7 +25,7 @@ class Extremum(Reduction):
     """The maximum or minimum over `axes`. Tied elements share the derivative equally.
 
     Attributes:
-        identity: The result for no elements, which only floats may have. Subclasses set it.
+        identity: The result of an empty reduction, which is allowed only for floats. Subclasses set it.
     """
 
     __slots__ = ()
@@ -100,7 +100,7 @@ class ArgMin(ArgExtremum):
 
 
 class SmoothReduction(Reduction):
-    """A reduction with a real result, which defines `gradient` and gets its jvp and vjp from that."""
+    """A reduction with a real result. A subclass defines `gradient`, from which the jvp and vjp are derived."""
 
     __slots__ = ()
     uses_mask = True

@@ -25,7 +25,7 @@ from wengert.ops.shaping import pad_batch, reshape
 from wengert.ops.slicing import concat
 
 _INT64_MAX = 2**63 - 1
-_VARYING = "varying"  # How a message shows a bounded size.
+_VARYING = "varying"  # How a message shows a *bounded size*: one that the body of a loop or a branch computes.
 _MIN_SCATTER_KERNEL_SIZE = MIN_KERNEL_SIZE // 4  # `np.add.at` is slow, so a kernel pays off early
 MANY_UPDATES = 1 << 13  # with more updates than this, `scatter_add` accumulates in double precision
 
@@ -72,7 +72,10 @@ class BoundsCheck(Op):
 
 
 class SizeCheck(BoundsCheck):
-    """A check on which the shapes of later arrays rely, so that it raises even in a step that is not active."""
+    """A check on which the shapes of later arrays rely.
+
+    So under `vmap` it raises even for a batch element that does not take the enclosing branch or loop step.
+    """
 
     __slots__ = ()
 
@@ -81,14 +84,14 @@ class SizeCheck(BoundsCheck):
 
 
 def saturated_int64(x: Value) -> Value:
-    """Return the integers `x` as int64. A uint64 that does not fit becomes the largest int64, and not negative."""
+    """Return the integers `x` as int64. A uint64 that does not fit becomes the largest int64 instead of wrapping."""
     return cast(minimum(x, _INT64_MAX) if x.dtype.kind == "u" and x.dtype.itemsize == 8 else x, int64)
 
 
 def check_bounds(x: Value, low: int, high: int | None, error: type[Exception], message: str, *details: object) -> Value:
     """Return the integers `x` as int64, raising `error` unless they lie from `low` to `high` (None for no limit)."""
     x, high = saturated_int64(x), _INT64_MAX if high is None else high
-    if open_scopes:  # An error is made after the run has ended, when a bounded size no longer has a value.
+    if open_scopes:  # The message is formatted after the run has ended, when a bounded size no longer has a value.
         details = map_sizes(details, typing.cast("SizeMap", lambda size: _VARYING if is_bounded(size) else size))
     if not (open_scopes and (is_bounded(low) or is_bounded(high))):
         return BoundsCheck(low, high, error, message, details)(x)
@@ -151,7 +154,7 @@ class Scatter(Op):
     """A copy of `x` after `x[i, j, ...] = updates`.
 
     The operands are `x`, `updates` and `count` integer arrays, which are as in `Gather`.
-    `updates` has the shape of that op's result. If an index repeats, the last update wins.
+    `updates` has the shape of `x[i, j, ...]`. If an index repeats, the last update wins.
     """
 
     count: int
@@ -210,7 +213,7 @@ def _is_last_update(indices: Sequence[Value], index_shape: Shape, indexed_shape:
     """Return whether each position of `indices` is the last that points to its element of the indexed axes."""
     count = math.prod(index_shape)
     if is_symbolic((count,)) or count**2 >= estimate(math.prod(indexed_shape)):
-        # Scattering the numbers of the updates leaves the number of the last one in each element.
+        # Number the updates 0, 1, 2, ... and scatter those numbers. Each element keeps the number of its last update.
         numbers = iota(index_shape)
         last_numbers = Scatter(len(indices))(broadcast_scalar(indexed_shape, -1, int64), numbers, *indices)
         return gather(last_numbers, indices) <= numbers

@@ -146,7 +146,7 @@ class Selection:
 
     @property
     def operands(self) -> list[Value]:
-        """The arrays that the selection holds, which may be traced."""
+        """The offsets and the index arrays, which may be traced."""
         return [*self.offsets, *self.indices]
 
     def with_operands(self, operands: Sequence[Value]) -> "Selection":
@@ -192,7 +192,7 @@ def overwrite(target: np.ndarray, part: np.ndarray, undo_log: UndoLog | None) ->
 
 def selection(shape: Shape, index: Sequence[object]) -> Selection:
     """Return the `Selection` of `index` in `shape`. Plain integers and slices are cached, since loops repeat them."""
-    if open_scopes:  # Hashing a size of a running trace would pin it.
+    if open_scopes:  # A trace with symbols is running. The cache would hash its symbolic sizes, which pins them.
         return Selection(shape, index)
     key: list[int | tuple[int | None, ...]] = []
     for part in index:
@@ -213,7 +213,8 @@ _CACHEABLE_BOUNDS = frozenset([int, type(None)])
 
 @lru_cache(1024)
 def _cached_selection(shape: Shape, *parts: int | tuple[int | None, ...]) -> Selection:
-    # A long loop over `x[i]` never repeats an index. Moving the selection of `x[0]` is much quicker than building one.
+    # A long loop over `x[i]` never repeats an index. Copying and shifting the selection of `x[0]` is much quicker
+    # than building a new selection.
     in_range = [part for part, size in zip(parts, shape, strict=False) if type(part) is int and 0 <= part < size]
     if len(in_range) == len(parts) and any(in_range):
         moved = object.__new__(Selection)
@@ -244,14 +245,16 @@ class MaskedAssignment:
 def size_from_data(x: Value, caller: str, remedy: str = "use wg.where instead", limit: int | None = None) -> int:
     """Return the integer scalar `x`, which decides the size of a result. Under `jit` it is guarded or symbolic.
 
-    If `x` is known to lie from 0 to `limit`, it may also be a bounded size.
+    If `x` is known to lie from 0 to `limit`, the body of a loop or a branch may compute it too. The result is then a
+    *bounded size*, which is a symbol whose value may differ in each step.
     """
     try:
         if limit is not None and (body := body_of(x)) is not None:
             return body.size_at_most(x, limit)
         return as_size(x)
     except TypeError as error:
-        reason, _, _ = str(error).partition(";")  # The reason names the transform. The remedy after it is for `if`.
+        # The message has the form "reason; remedy". Its remedy is meant for an `if` on a traced value, so replace it.
+        reason, _, _ = str(error).partition(";")
         raise type(error)(f"{caller}: the result's size depends on values, but {reason}; {remedy}") from None
 
 
@@ -260,7 +263,8 @@ def repeated_positions(counts: Value, caller: str, remedy: str) -> Value:
     if not isinstance(counts, Tracer):
         return np.repeat(np.arange(counts.size, dtype=int64), counts)
     total = max(size_from_data(Sum((0,))(counts), caller, remedy), 0)
-    # The position at an index is the number of runs that end at or before that index.
+    # The copies of one position form a run. Element `k` of the result is the number of runs whose stop is at most `k`.
+    # For the counts [2, 0, 1], the stops are [2, 2, 3] and the result is [0, 0, 2].
     ends = ScatterAdd(1)(
         broadcast_scalar((total + 1,), 0, int64), broadcast_scalar(counts.shape, 1, int64), cumsum(counts)
     )

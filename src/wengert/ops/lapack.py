@@ -15,9 +15,9 @@ def map_matrices(
 ) -> list[np.ndarray]:
     """Return the results of `f` on stacks of matrices, with NaN for each matrix on which it fails.
 
-    `types` gives the shape and dtype of each result. `f` is tried on the whole stack first, and after a failure on one
-    matrix at a time. NaN or inf in the first argument counts as a failure without calling `f`, because it can hang
-    LAPACK.
+    `types` gives the shape and dtype of each result. `f` is tried on the whole stack first. If that fails, it is called
+    on one matrix at a time. NaN or inf in the first argument counts as a failure without calling `f`, because such
+    values can hang LAPACK.
     """
 
     def try_call(*arrays: np.ndarray) -> Sequence[np.ndarray] | None:

@@ -25,8 +25,8 @@ from wengert.ops.slicing import slice_axis
 class MaskedMatmul(Matmul):
     """A matrix product whose vjp ignores the rows and columns of the result that `where` or an index left out.
 
-    The jvp rules use it, and reverse mode transposes them. So an eigenvector or a matrix whose derivative is NaN
-    affects a gradient only if the user's code uses that vector or matrix.
+    The jvp rules use this op, and reverse mode transposes those rules. So an eigenvector or a matrix whose derivative
+    is NaN affects a gradient only if the user's code uses that vector or matrix.
     """
 
     __slots__ = ()
@@ -63,7 +63,7 @@ def eye(rows: int, columns: int, dtype: DType, offset: int = 0) -> Value:
 
 
 def identity_like(a: Value) -> Value:
-    """Return one identity matrix with the dtype of `a`, and as many columns."""
+    """Return one identity matrix with the dtype and the number of columns of `a`."""
     return eye(a.shape[-1], a.shape[-1], a.dtype)
 
 

@@ -22,7 +22,7 @@ def _integer_dtype(kind: str, x: Expr) -> DType:
 
 
 def _cbrt_expression(x: Expr) -> Expr:
-    """Correct the power 1/3, which is not a float, with one Newton step. That makes the root of a cube exact."""
+    """Refine `x ** (1 / 3)` with one Newton step, since 1/3 is rounded. The root of a perfect cube is then exact."""
     root = call("copysign", call("pow", abs(x), 1 / 3), x)
     return select(_is_finite_and_nonzero(x), root - (root - x / (root * root)) / 3, x)
 
@@ -50,7 +50,7 @@ fmod = Elementwise(
 
 
 def _ldexp_expression(x: Expr, y: Expr) -> Expr:
-    """Multiply by three powers of two, because no single float spans the range from the smallest to the largest.
+    """Multiply by `2**y` in three factors, because `2**y` may overflow or underflow even if `x * 2**y` does not.
 
     The most extreme factor comes last, so that a subnormal result is rounded only once.
     """

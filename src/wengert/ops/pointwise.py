@@ -253,7 +253,7 @@ def scalar_value(number: Scalar, dtype: DType) -> Value:
         return cast(SizeValue(number)(), dtype)
     if is_bounded(number):
         return cast(_computed_float(number.polynomial), dtype)
-    # Compiled code receives only integers, so a float travels as its bits.
+    # Compiled code receives symbolic numbers only as integers, so a symbolic float is passed as its bit pattern.
     return cast(_from_bits(SizeValue(derive(_bits, typing.cast("float", number)))()), dtype)
 
 
@@ -261,7 +261,10 @@ _FLOAT_OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv
 
 
 def _computed_float(polynomial: Polynomial) -> Value:
-    """Return a float that depends on a bounded size. Python cannot compute it in each step, so ops do."""
+    """Return a float that depends on a size that the body of a loop computes.
+
+    Python does not run between the steps of a compiled loop, so ops evaluate the float's formula.
+    """
     formula = as_factor(polynomial)
     assert isinstance(formula, Formula)
     if (name := _FLOAT_OPERATORS.get(formula.function.__name__)) is None:
@@ -422,7 +425,7 @@ def widen_half(x: Value) -> Value:
 
 
 def round_to_half(result: Value, dtype: DType) -> Value:
-    """Round a `result` of widened operands back to their `dtype`. A bool or integer result is left unchanged."""
+    """Round a `result` that was computed in float32 to the half-precision `dtype`. Bools and integers are unchanged."""
     return cast(result, dtype) if result.dtype == compute_dtype(dtype) else result
 
 

@@ -26,7 +26,7 @@ def _reduction_fields(x: Value, axis: object, keepdims: object, caller: str) -> 
 
 
 def cast_to_accumulator(x: Value, dtype: DType | None) -> Value:
-    """Cast `x` to `dtype` for a sum or product. By default integers and bools get 64 bits, against overflow."""
+    """Cast `x` to `dtype` for a sum or product. By default integers and bools get 64 bits, to avoid overflow."""
     if dtype is None and is_inexact(x.dtype):
         return x
     return cast(x, dtype or (uint64 if x.dtype.kind == "u" else int64))
@@ -59,7 +59,7 @@ def reduce_prod(x: Value, axis: object, keepdims: bool, dtype: DType | None = No
     if not is_bounded(n) and n == 0:  # An empty product is 1. The empty sum gives it the right shape.
         return ew.add(_sum(x, Sum(reduction.axes, keepdims)), 1)
     factors = reshape(transpose(x, permutation_to_end(x.ndim, reduction.axes)), (*shape, n))
-    if is_bounded(n):  # There may be no other factor than this 1.
+    if is_bounded(n):  # A loop or a branch computes `n`, which may be 0. `prod` needs a factor, so append a 1.
         factors = concat([factors, broadcast_scalar((*shape, 1), 1, x.dtype)], len(shape))
     return in_float32(prod)(factors)
 
@@ -103,7 +103,7 @@ def squared_modulus(x: Value) -> Value:
 def _dispersion(x: Value, op_class: type[Dispersion], fields: tuple[tuple[int, ...], bool], correction: float) -> Value:
     """Return the variance or standard deviation of `x`, or NaN if `correction` leaves no degrees of freedom."""
     count = Sum(*fields).count(x.shape)
-    if is_bounded(count):  # `Dispersion` needs a first element.
+    if is_bounded(count):  # A loop or a branch computes `count`, which may be 0, but `Dispersion` needs an element.
         squares = squared_modulus(ew.subtract(x, mean(x, fields[0], True)))
         result = ew.divide(Sum(*fields)(squares), ew.maximum(scalar_value(count - float(correction), squares.dtype), 0))
         return result if op_class is Variance else ew.sqrt(result)

@@ -24,7 +24,7 @@ from wengert.ops.slicing import concat
 
 
 def compute_fingerprints(arrays: Sequence[Value]) -> list[Value]:
-    """Return a list of one matrix, with a row for each array: its projection on a fixed vector, and its squared norm.
+    """Return `[matrix]`, in which row `i` holds the projection of `arrays[i]` on a fixed vector, and its squared norm.
 
     Unlike a checksum, these numbers barely change with an array's last bits, which processors may round differently.
     """
@@ -66,7 +66,7 @@ def first_unequal_tensor(tensors: ReplicatedTensors, by_rank: Sequence[np.ndarra
     mean = numbers.mean(0)
     norms = mean[1]
     # A tensor that is near zero still carries rounding errors from when it was larger. So the tolerance is relative to
-    # at least the largest root mean square among the tensors, capped at 1.
+    # the tensor's norm or to `min_scale`, whichever is larger.
     root_mean_squares = norms / np.sqrt([max(x.size, 1) for x in tensors.types])
     min_scale = min(1, root_mean_squares.max())
     bounds = np.maximum(norms, min_scale) * [_tolerance(x.dtype) for x in tensors.types]

@@ -17,7 +17,7 @@ class Reshape(Linear):
 
     shape: Shape
     makes_view = True
-    may_hold_sizes = True  # An empty constant fits a shape such as (0, n).
+    may_hold_sizes = True  # An empty NumPy array can be reshaped to `(0, n)` for a symbolic `n`.
 
     def evaluate(self, *args: np.ndarray) -> np.ndarray:
         return args[0].reshape(self.shape)

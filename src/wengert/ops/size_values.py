@@ -67,7 +67,7 @@ class DefineSize(Op):
 
 
 class BatchedSizeError(TypeError):
-    """A bounded size differs between the examples of a batch, whose arrays therefore cannot be stacked."""
+    """A `BoundedSize` differs between the examples of a batch, whose arrays therefore cannot be stacked."""
 
 
 class BoundedSize(SizeBinding):
@@ -78,7 +78,7 @@ class BoundedSize(SizeBinding):
     """
 
     __slots__ = ()
-    can_fail = True  # This keeps the equation, on which later equations depend through their sizes alone.
+    can_fail = True  # This prevents removal as dead code: later equations use only `symbol`, not the result.
 
     def describe(self) -> str:
         return f"define[{self.symbol} <= {self.capacity}]"

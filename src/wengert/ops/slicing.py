@@ -177,7 +177,7 @@ class SliceCotangent(PiecewiseCotangent[Window]):
         windows = tuple(self.keys)
         if provably_equal(windows, (full_window(self.shape),)):
             return True
-        # Hashing a size of a running trace would pin it.
+        # While a trace with symbols is running, the cache would hash its symbolic sizes, which pins them.
         return (concatenation_axis if open_scopes else _cached_concatenation_axis)(windows, self.shape) is not None
 
 

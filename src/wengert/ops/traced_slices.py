@@ -1,4 +1,8 @@
-"""Slices whose bounds the body of a loop or a branch computes, as in `x[i : i + k]` or `x[:i]`."""
+"""Slices whose bounds the body of a loop or a branch computes, as in `x[i : i + k]` or `x[:i]`.
+
+The length of such a slice may be a *bounded size*: a symbol whose value differs from step to step. Its *capacity* is
+its upper bound, for which memory is planned. A *formula* is a traced integer written as a polynomial over symbols.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,12 +23,12 @@ _HUGE = 2**62  # A Python integer beyond this clamps to an end of every axis.
 
 
 class BodyStager(Stager):
-    """A stager that traces the body of a loop or a branch. `interpreters/bounded_sizes.py` implements it."""
+    """The level that stages the body of a loop or a branch. `interpreters/bounded_sizes.py` implements it."""
 
     sizes: BoundedScope
 
     def formula_of(self, x: Integer) -> int:
-        """Return the integer scalar `x` as a polynomial, which has a symbol for each integer of unknown origin."""
+        """Return the integer scalar `x` as a polynomial, with a symbol for each loop counter or opaque integer."""
         raise NotImplementedError
 
     def is_size(self, formula: int) -> bool:
@@ -32,7 +36,7 @@ class BodyStager(Stager):
         raise NotImplementedError
 
     def bounded_size(self, length: Value, capacity: int, key: int) -> int:
-        """Return the int64 scalar `length`, from 0 to `capacity`, as a size. Equal keys stand for equal lengths."""
+        """Return the int64 scalar `length`, from 0 to `capacity`, as a size. Equal keys give the same symbol."""
         raise NotImplementedError
 
     def size_at_most(self, length: Value, limit: int) -> int:
@@ -44,7 +48,7 @@ class BodyStager(Stager):
         raise NotImplementedError
 
     def capacity_of(self, formula: int) -> int | None:
-        """Return a size without bounded symbols that `formula` never exceeds, or None if none is known."""
+        """Return an upper bound of `formula` that is the same in every step, or None if none is known."""
         raise NotImplementedError
 
 
@@ -61,7 +65,8 @@ def traced_slice(
 ) -> tuple[Positions, Value | None]:
     """Return the positions that a slice takes from an axis of `size`, and the offset that shifts them, if any.
 
-    The offset keeps the positions within the axis even where `vmap` runs a step whose checks are switched off.
+    The offset is clamped, so the positions lie within the axis even for a batch element that does not take this
+    branch or loop step. `vmap` runs the step for such an element too, with its checks switched off.
     """
     first, last = (0, size) if step > 0 else (-1, size - 1)
     ends = (first, last) if step > 0 else (last, first)
@@ -92,7 +97,7 @@ def traced_slice(
 
 
 def _clamp(body: BodyStager, bound: Integer, first: int, last: int, size: int) -> Integer:
-    """Return the position from `first` to `last` that Python takes `bound` for."""
+    """Return the slice bound as Python reads it: add `size` if it is negative, and clamp it to `[first, last]`."""
     if type(bound) is int:
         bound = max(-_HUGE, min(bound, _HUGE))
     formula = body.formula_of(bound)

@@ -163,7 +163,7 @@ class Shard(Transfer):
     def perform(self, x: Value) -> Value:
         mesh = self.target
         if isinstance(x, ShardedArray) and x.copies[0].device is mesh:
-            # An array is unsharded with `FIRST` only if it is the same on all those devices, so it is still replicated.
+            # `Unshard` uses `FIRST` only along a mesh axis on which all shards are equal, so they also fit `ALL`.
             current = tuple(Replication.ALL if axis is Replication.FIRST else axis for axis in x.sharding)
             if current == self.sharding:
                 return x.copies[0]

@@ -1,6 +1,6 @@
 """Writing to a part of a NumPy array through a chain of views, at a cost that depends only on the size of the part.
 
-A *path* is a sequence of view ops that leads from an array to the written elements, as in `x.T[1:][i] = part`.
+Here a *path* is a sequence of view ops that leads from an array to the written elements, as in `x.T[1:][i] = part`.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def overwrite_through(
     array: np.ndarray, path: Sequence[ViewOp], part: np.ndarray, undo_log: UndoLog | None = None
 ) -> bool:
     """Try to write `part` into `array` itself, and return whether that succeeded."""
-    # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so a final one does the write itself.
+    # A `Selection` is an index such as `x[i, 2:]`. Reading it may copy, so if it comes last it does the write.
     last_op = path[-1] if path else None
     target = read_through(array, path[:-1] if isinstance(last_op, Selection) else path)
     if target is not array and not (isinstance(target, np.ndarray) and np.may_share_memory(target, array)):
@@ -70,6 +70,6 @@ def overwrite_through(
 
 
 def is_small_view_of_written_array(x: np.ndarray) -> bool:
-    """Return whether `x` is a small view of a written array, whose next write would have to copy it all."""
+    """Return whether `x` is a small view of one of `written_arrays`. While `x` lives, a write must copy that array."""
     base = x.base
     return base is not None and id(base) in written_arrays and is_small_part(x.size, base.size)

@@ -1,8 +1,9 @@
 """SGD, Adam, AdamW, RMSprop and Adagrad, with PyTorch's formulas and defaults.
 
 Each class declares its options in `__init__`, its state in `_initial_slots`, and its formula in `_rule`. A rule gets
-the parameter `x`, its gradient `g`, its slots, and each option as a keyword argument. A `NumberOption` or `DecayOption`
-that is 0 arrives as None, and the rule then leaves its term out of the compiled program.
+the parameter `x`, its gradient `g`, its *slots* (the state for that parameter, such as a momentum), and each option as
+a keyword argument. A `NumberOption` or `DecayOption` that is 0 arrives as None, and the rule then leaves that option's
+term out of the compiled program.
 """
 
 from __future__ import annotations

@@ -35,7 +35,7 @@ def _norm(g: Tensor) -> Tensor:
 
 
 def _scale_for(norms: Tensor, max_norm: ArrayLike) -> tuple[Tensor, Tensor]:
-    """Return the factor for the gradients that have these `norms`, and their global norm."""
+    """Return the factor that clips the gradients, and their global norm, given the norm of each gradient."""
     norm = vector_norm(norms)
     return where(norm <= max_norm, 1, max_norm / norm), norm
 

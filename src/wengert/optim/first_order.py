@@ -1,7 +1,7 @@
 """The base class of the optimizers that update each element from its own gradient, such as SGD and Adam.
 
-A subclass supplies an update rule for one real array. This file adds averaging over ranks, clipping and the slots, and
-`updates.py` applies the rule.
+A subclass supplies an update rule for one real array. This file adds averaging over ranks, clipping and the *slots*
+(the state for each parameter, such as a momentum). `updates.py` applies the rule.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ class _LineSearchState(NamedTuple):
     trials_left: Tensor
     step_size: Tensor  # for the next trial
     lower_bound: Tensor  # the largest step size that has decreased the loss enough
-    upper_bound: Tensor  # the smallest step size that has not
+    upper_bound: Tensor  # the smallest step size that has not decreased the loss enough
     best: _Evaluation  # at `lower_bound`
 
 
@@ -198,7 +198,7 @@ class LBFGS(Optimizer):
         state = _LBFGSState(iterations, start, s, y)
         try:
             state = _loop(lambda state: self._iterate(evaluate, state), state, lambda state: state.iterations_left)
-        finally:  # the variables hold the line search's last trial; after an error, this restores their first values
+        finally:  # the variables hold the line search's last trial; after an error, this restores the initial values
             assign_variables(state.current.x)
         for slots, columns in zip(all_slots, slices, strict=True):
             slots[_S_SLOT].assign(state.s[:, columns])

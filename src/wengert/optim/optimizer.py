@@ -76,7 +76,7 @@ class Optimizer(Guarded, Restorable):
             ParamGroup(schema, self._steps, settings, lr) for settings in _group_settings(params, self._caller)
         )
         self._slots = SlotTable({})
-        self._pending_slots: dict[str, Tensor] = {}  # loaded before their layers were built, by their `state_dict` keys
+        self._pending_slots: dict[str, Tensor] = {}  # slots loaded before their layers were built, by `state_dict` key
         if all(leaf is None for group in self.param_groups for leaf in group.leaves().values()):
             raise ValueError(f"{self._caller}: there are no parameters to optimise")
         for _, parameter in self._parameters(skip_unbuilt=True):
@@ -266,7 +266,7 @@ class Optimizer(Guarded, Restorable):
         return slots
 
     def _qualified_name(self, group: ParamGroup, parameter: NamedParameter) -> str:
-        """Return the parameter's name after the index of its group, such as "0.body.weight"."""
+        """Return the index of the group followed by the parameter's name, such as "0.body.weight"."""
         index = next(n for n, other in enumerate(self.param_groups) if other is group)
         return f"{index}.{parameter.name}"
 
@@ -350,7 +350,7 @@ def _group_settings(params: object, caller: str) -> Sequence[Mapping[str, object
 def _as_updates(
     pairs: Sequence[GradientPair], parameters: Sequence[GroupedParameter], caller: str
 ) -> list[ParameterUpdate]:
-    """Check pairs of a gradient and a variable, and return an update for each trainable one that has a gradient."""
+    """Check pairs of a gradient and a variable, and return an update for each trainable variable with a gradient."""
     parameters_by_id = {parameter_id(p.tensor): (group, p) for group, p in parameters}
     updates: dict[int, ParameterUpdate] = {}
     for pair in pairs:
@@ -383,7 +383,7 @@ def holds_numpy_value(x: Cell) -> bool:
 
 
 def _slot_device(dtype: DType, parameter: Tensor) -> Device:
-    """Return the parameter's device, or the CPU for a step count, from which the host computes factors in float64."""
+    """Return the parameter's device, or the CPU for a step count, whose derived factors are computed in float64."""
     return CPU if dtype == int64 else parameter.device
 
 

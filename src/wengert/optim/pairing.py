@@ -58,8 +58,8 @@ def _pair_by_origin(
     """Pair each leaf of a module of gradients with the parameter that it came from, or with None if that is unknown."""
     resolved_origins = list(map(origins.resolve, gradients.origins))
     if any(varies_by_call for _, varies_by_call in resolved_origins):
-        # The gradients are an argument of a function that `jit` is tracing. Unless there is only one model that they
-        # can be for, the trace must not be reused for the gradients of another model.
+        # The gradients are an argument of a function that `jit` is tracing. Unless they can belong to only one
+        # model, the trace must not be reused for the gradients of another model.
         has_one_candidate = len(param_leaves) == len(_modules_like(gradients, param_leaves)) == 1
         if not has_one_candidate:
             origins.specialize_on(tensors)  # makes these parameters part of the cache key of their gradients

@@ -1,8 +1,8 @@
 """The modified Bessel functions of the first kind, of orders 0 and 1, and their derivatives.
 
-All of them come from two series for `i0`, because `i1` is its derivative: the power series near 0, and the asymptotic
-series beyond. Derivatives are taken term by term. The usual recurrences would divide by 0 at `x = 0`, and for the
-scaled functions they would cancel at large `x`.
+`i1` is the derivative of `i0`, so all of them come from two series for `i0`: the power series near 0, and the
+asymptotic series beyond. Derivatives are taken term by term. The usual recurrences would divide by 0 at `x = 0`, and
+for the scaled functions `i0e` and `i1e` they would suffer from cancellation at large `x`.
 """
 
 import math
@@ -12,7 +12,7 @@ from wengert.core.ir.scalar import Expr, call, equal, polynomial, select
 from wengert.ops.pointwise import Elementwise
 from wengert.ops.special.expressions import in_float64, special_op
 
-# For the size of a float in bytes: where the asymptotic series takes over, and the number of terms of both series.
+# Maps a float's size in bytes to the `x` at which the asymptotic series takes over, and the length of each series.
 _SERIES = {4: (9, 18), 8: (20, 36)}
 
 

@@ -1,4 +1,4 @@
-"""The logarithm of the beta function, composed of other ops so that neither it nor its derivatives cancel."""
+"""The logarithm of the beta function, composed of other ops so as to avoid cancellation, also in its derivatives."""
 
 import math
 

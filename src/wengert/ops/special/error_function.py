@@ -15,7 +15,7 @@ _TWO_OVER_SQRT_PI = 2 / math.sqrt(math.pi)
 
 
 def _erfcx_right(x: Expr) -> Expr:
-    """Return `exp(x**2) * erfc(x)` for x >= 0. `coefficients` explains the change of variable, here and below."""
+    """Return `exp(x**2) * erfc(x)` for x >= 0. `coefficients.py` gives the variable of each polynomial."""
     return 0.5 * approximate(coefficients.ERFCX, 1 - 8 / (x + 4)) / (x + 0.5)
 
 
@@ -35,7 +35,7 @@ def _erfcx(x: Expr) -> Expr:
 
 
 def _erfcx_derivative(n: int, x: Expr) -> Expr:
-    """Return the `n`th derivative of `erfcx`. Its recurrence cancels for large `x`, where a series takes over."""
+    """Return the `n`th derivative of `erfcx`. The recurrence loses digits for large `x`, so a series takes over."""
     previous = _erfcx(x)
     current = 2 * x * previous - _TWO_OVER_SQRT_PI
     for k in range(1, n):

@@ -63,7 +63,7 @@ def _gamma(x: Expr) -> Expr:
     root = call("pow", z, 0.5 * z - 0.25) if dtype == float64 else call("exp", (0.5 * z - 0.25) * call("log", z))
     rest = root * call("exp", -z) * call("exp", _stirling_series(0, z)) * math.sqrt(2 * math.pi)
     root, rest = select(magnitude < 24, 1, root), select(magnitude < 24, small, rest)
-    positive = select(magnitude < 1, small / x, root * rest)  # Dividing by `x` gives -0.0 its sign.
+    positive = select(magnitude < 1, small / x, root * rest)  # Dividing by `x` makes gamma(-0.0) negative.
     nearest = call("rint", x)
     is_even = equal(call("rint", 0.5 * nearest), 0.5 * nearest)
     sine = _sin_pi(select(is_even, x - nearest, nearest - x))
@@ -116,9 +116,9 @@ def polygamma(n: int) -> Elementwise:
 
 @cache
 def stirling_series(n: int) -> Elementwise:
-    """Return the op for the `n`th derivative of `gammaln` minus Stirling's formula, from `STIRLING_START` on.
+    """Return the op for the `n`th derivative of `gammaln(x) - stirling(x)`, for `x >= STIRLING_START`.
 
-    The formula is `(x - 0.5) * log(x) - x + log(2 * pi) / 2`.
+    `stirling(x)` is Stirling's formula, `(x - 0.5) * log(x) - x + log(2 * pi) / 2`.
     """
     name = f"stirling_series_derivative{n}" if n else "stirling_series"
     return special_op(name, lambda x: _stirling_series(n, x), lambda g, x: g * stirling_series(n + 1)(x))
