@@ -49,7 +49,7 @@ class TracedBody:
     Args:
         caller: The public function, for messages.
         user_function: The user's function, which `f` calls. The trace checks that it rebinds no Python state. With
-            None, that check is up to the caller.
+            None, the code that creates the `TracedBody` must check that.
         f: The function to trace. It takes a flat list of tensors, and returns a tree.
         examples: Tensors with the shapes and dtypes of the arguments of `f`.
         branch: The name of the branch that `f` is, if it is one, for the error messages of collectives.
@@ -86,7 +86,7 @@ class TracedBody:
         call = CallArguments(tuple(placeholders), {}, {})
         if user_function is None:
             entry = trace_function(caller, _Opaque(traced), call, None, recomputes_views=recomputes_views)
-        else:  # Tracing finds the user's code through `__wrapped__`, to check its names.
+        else:  # Tracing finds the user's code through `__wrapped__`, to check the variables that it uses.
             entry = trace_reusable(caller, wraps(user_function, caller)(traced), call, path=None)
         if any(action not in (Action.WRITE, Action.ASSIGN) for _, action in entry.changes):
             raise RuntimeError(f"{caller}: the function cannot change .grad or requires_grad; return the gradient")
@@ -116,7 +116,7 @@ def placeholder_like(x: Tensor) -> Tensor:
 
 
 def has_aliased_write(*bodies: TracedBody) -> bool:
-    """Return whether a body writes to a captured tensor whose elements another captured tensor shares."""
+    """Return whether a body writes to a captured tensor that shares elements with another captured tensor."""
     all_cells = [cell for body in bodies for cell in body.cells]
     aliases = (functionalization.find_aliased_write(x.cells + all_cells, x.entry.changes, True) for x in bodies)
     return any(cell is not None for cell in aliases)
@@ -186,7 +186,7 @@ class StateLayout:
         return results[: len(carry)], results[len(carry) :]
 
     def branch(self, index: Value, steps: Sequence[Step]) -> tuple[list[Value], list[Value]]:
-        """Take the step at `index`, with an empty carry."""
+        """Run the branch `steps[index]`, with an empty carry."""
 
         def flat_branch(step: Step, values: list[Value]) -> list[Value]:
             results, state = step([], self.unflatten(values))

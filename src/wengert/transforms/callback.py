@@ -55,7 +55,7 @@ def callback(f: Callable[..., object], result_like: object, /, *args: object) ->
     # A program keeps `on_arrays` alive, so `on_arrays` must not close over `inputs`, `expected` or any tensor.
     static_leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in inputs.leaves]
     tensor_positions, args_structure = inputs.positions, inputs.structure
-    if open_scopes:  # `f` runs after the trace, and needs real numbers in place of symbolic sizes.
+    if open_scopes:  # `f` runs after the trace, and needs plain numbers in place of symbolic sizes.
         pin_reachable([f, static_leaves, args_structure.all_metadata()])
     are_numbers = [x._weak_dtype is not None for x in inputs.cells]  # `f` gets these as Python numbers again.
     result_types = [ArrayType(x.shape, x.dtype) for x in expected.cells]

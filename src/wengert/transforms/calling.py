@@ -1,7 +1,7 @@
 """Helpers with which `grad`, `jvp`, `vmap` and the other transforms call the user's function.
 
 `FlatTree` flattens the arguments and results. `run_in_frame` runs the function in a new frame and defers its side
-effects, and `run_differentiated` builds on that for both modes of differentiation.
+effects. `run_differentiated` builds on `run_in_frame`, for forward and reverse mode.
 
 A *cell* is a tensor, seen as a mutable holder of an immutable array, its *value*. A *level* is one running transform,
 like JAX's `Trace`. A *frame* is the scope in which a transform runs its function. The frame *captures* each outside
@@ -218,7 +218,7 @@ def run_differentiated(
 ) -> DifferentiatedRun:
     """Call `f` on a list with a tree for each of `inputs`, whose tensors hold tracers of `level`.
 
-    `make_tracer` is called for each tensor in order, with whether its tree marks it as a constant and with its value.
+    `make_tracer(is_constant, value)` is called for each tensor in order. See `FlatTree.constants` for `is_constant`.
     An enclosing `no_grad` does not switch the transform off.
     """
     outer, caller = thread_state.frame, level.name

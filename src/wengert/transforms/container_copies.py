@@ -154,7 +154,7 @@ class _ObjectExporter:
         self._results[id(x)] = x  # This ends the recursion if `x` refers to itself.
         if isinstance(x, Tensor) and tag_of(x) is thread_state.frame.tag:
             self._results[id(x)] = exported = self._export_tensor(x)
-            # `resolve` moves the tensor to the enclosing frame, so that an enclosing trace sees it as created inside.
+            # `resolve` moves the tensor to the enclosing frame, so that an enclosing trace does not capture it.
             self._commits.append(lambda: thread_state.frame.resolve(exported))
         elif (adapter := holders.adapter_for(x)) is not None and not holders.is_plain_data(x):
             new_parts = {key: new for key, part in adapter.parts(x).items() if (new := self(part)) is not part}

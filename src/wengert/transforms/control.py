@@ -64,7 +64,7 @@ def _dtype_and_promotion(x: Tensor) -> tuple[DType, bool, bool]:
 
 
 def _eager_value(x: Value) -> int | None:
-    """Return the scalar `x` if Python is to branch on it, as under `no_jit`. Return None if it is batched or traced."""
+    """Return the scalar `x` as an int under `no_jit`. Return None otherwise, or if `x` is batched or traced."""
     x = unwrapped(x)
     return int(x) if thread_state.frame.mode.eager and not isinstance(x, Tracer) else None
 

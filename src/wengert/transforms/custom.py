@@ -51,7 +51,7 @@ T = TypeVar("T")
 
 
 class RuleFrame(Frame):
-    """The frame in which a rule runs. The rule can read only the `captured` tensors, and sees them with `values`.
+    """The frame in which a rule runs. Of the outside tensors, it can read only `captured`, which hold `values` here.
 
     A rule may run long after the call, and inside other transforms, so it must not read the tensors' current values.
 
@@ -254,7 +254,7 @@ class CustomCall:
 
 
 def _as_tangent_leaf(leaf: object) -> object:
-    """Return a tangent tensor as it is. Any other leaf is a static argument: a number gets 0.0, and the rest None."""
+    """Return the tangent for a leaf: a tensor as it is, 0.0 for a static number, and None for other static leaves."""
     if isinstance(leaf, Tensor):
         return leaf
     return 0.0 if is_array(leaf) else None

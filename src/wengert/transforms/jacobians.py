@@ -45,7 +45,7 @@ def _standard_basis(leaves: FlatTree) -> tuple[object, list[IndexRange]]:
 def _keep_full_precision(derivatives: object, prototypes: list[Tensor]) -> object:
     """Convert the weak scalars among `derivatives` to 64-bit tensors.
 
-    A weak scalar is a tensor that came from a Python number. It is stored in 64 bits, but the map would round a batch
+    A weak scalar is a tensor that came from a Python number. It is stored in 64 bits, but `vmap` would round a batch
     of weak scalars to the default dtype. The unconverted leaves are appended to `prototypes`, from which
     `_extract_block` restores the weak types.
     """
@@ -85,7 +85,7 @@ def jacfwd(f: Callable[..., object], argnums: ArgNums = 0, has_aux: bool = False
     """Return a function that computes the Jacobian of `f` in forward mode, which suits few inputs and many outputs.
 
     For an input `x` and an output `y`, the Jacobian has the shape `y.shape + x.shape`. For trees, it has the structure
-    of the result, and each leaf of that is replaced by a tree with the structure of the argument.
+    of the result, in which each leaf is replaced by a tree with the structure of the argument.
 
     Args:
         f: The function. It returns a tensor or a tree of tensors.

@@ -57,7 +57,7 @@ class MapSpec(NamedTuple):
 class CompiledPmap(Compiled[..., object]):
     """The result of `pmap` on one device or across ranks."""
 
-    # An enclosing `pmap` merges with these maps. It is None if the map spans ranks, because such a map is not merged.
+    # The maps that an enclosing `pmap` adds its own map to. None if this map spans ranks, as it then cannot be merged.
     _nested_maps: NestedMaps | None = None
 
 
@@ -87,7 +87,7 @@ def _apply_map(f: Callable[..., object], spec: MapSpec, world: World) -> Callabl
 
 
 def _with_replica_check(f: Callable[..., object], world: World) -> Callable[..., object]:
-    """Return `f` with a check that the tensors that its shards share are equal on all ranks.
+    """Return `f` with a check that every unmapped tensor that `f` uses is equal on all ranks.
 
     Otherwise the result of a shard would depend on which rank the shard is on.
     """
@@ -102,7 +102,7 @@ def _with_replica_check(f: Callable[..., object], world: World) -> Callable[...,
         job.may_split_weights |= any(capture.proxy._value.shape for capture in frame.captures.values())
         result = f(*args, **kwargs)
         cells = [capture.original for capture in list(frame.captures.values())[mapped_count:]]
-        # The fingerprints are compiled for each shape, and the ranks match them by these names.
+        # `require_equal` compiles a checksum for each shape, and the ranks match the checksums by these names.
         shared = [(f"a shared {x._value.dtype} tensor of shape {tuple(map(int, x._value.shape))}", x) for x in cells]
         remedy = "make it equal with wg.distributed.broadcast, or pass it as a mapped argument"
         with running_in(frame.outside()):
@@ -281,7 +281,7 @@ class ShardedArgument(NamedTuple):
 
 
 def _write_back(mesh: Mesh, arguments: list[ShardedArgument], leaves: list[object], compiled: CompiledPmap) -> None:
-    """Copy the function's writes from the proxies to the caller's tensors. `leaves` are all that the function got."""
+    """Copy the function's writes from the proxies to the caller's tensors. `leaves` are the function's arguments."""
     written = [x for x in arguments if x.proxy._value is not x.old_proxy_value]
     # A proxy is a copy, so a write would be missed by any other argument or captured tensor with the same base.
     # `root_of` gives a view's base. If a base has changed already, the function wrote to it other than through a proxy.

@@ -26,7 +26,7 @@ def _fingerprint_program(types: tuple[ArrayType, ...]) -> Call:
 
 
 def fingerprints_of(tensors: Sequence[Cell]) -> Value:
-    """Return a float64 matrix with a row for each tensor: its fingerprint, which ranks compare in its place."""
+    """Return a float64 matrix with a row for each tensor: its fingerprint, which the ranks compare."""
     values = [detached(thread_state.frame.read(x)) for x in tensors]
     return _fingerprint_program(tuple(map(type_of, values)))(*values)[0]
 

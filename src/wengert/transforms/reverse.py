@@ -1,7 +1,7 @@
 """The public functions of reverse mode: `grad`, `value_and_grad`, `vjp`, `gradients`, `stop_gradient` and `watch`.
 
 `grad` and `vjp` build a private autograd graph of the function with a new `Recorder`. `gradients` uses the *history*
-that tensors already have: the autograd graph that leads to them. The backward pass of both is in
+that tensors already have: the autograd graph that leads to them. All three run the backward pass in
 `interpreters/reverse.py`. A `FlatTree` is a flattened argument or result, whose tensors are its `cells`.
 """
 
@@ -60,7 +60,7 @@ class RecordedCall:
     def flat_vjp(self, seeds: Sequence[Value], frees: NodeFilter | None = None) -> tuple[object, ...]:
         """Return the cotangent of each of `inputs`, given a flat list with the cotangent of each output.
 
-        The nodes that `frees` accepts release their saved values.
+        The nodes for which `frees` is true release their saved values.
         """
         cotangents = backpropagate(list(zip(self.output_nodes, seeds, strict=True)), self.input_nodes, frees)
         pairs = zip(cotangents, self.input_nodes, strict=True)

@@ -123,7 +123,7 @@ def map_over(
     """Call `f` once under a map, and return its batched result. Most parameters are those of `vmap`.
 
     `world` holds the ranks or devices that the axis spans. `over_examples` is False for a Jacobian, whose batch holds
-    directions for a single run of the function. The batch elements must then share their random draws.
+    tangents or cotangents for a single run of the function. The batch elements must then share their random draws.
     """
     leaves, structure = tree.flatten((args, kwargs))
     batches = find_mapped_leaves(caller, args, leaves, structure, in_axes)
@@ -205,7 +205,7 @@ def find_mapped_leaves(
 
 
 def _open_axis(caller: str, axis: Axis) -> tuple[Axis, ...]:
-    """Return the axes of the enclosing maps, followed by `axis` if that has a name or spans ranks or devices."""
+    """Return the axes of the enclosing maps, followed by `axis` if it has a name or spans ranks or devices."""
     enclosing = thread_state.frame.mode.axes
     if axis.name is not None and any(axis.name == x.name for x in enclosing):
         raise ValueError(f"{caller}: the axis name {axis.name!r} is taken by an enclosing map; choose another")

@@ -124,7 +124,7 @@ def _loaded_value(frame: FrameType, load: Instruction) -> object:
 
 
 def _start_of_pushes(code: Sequence[Instruction], index: int, depth: int) -> int:
-    """Return the index at which the code starts that pushes the top `depth` values of the stack at `index`."""
+    """Return where the instructions begin that push the top `depth` stack values, as seen just before `code[index]`."""
     pushed = 0
     while pushed < depth and index > 0:
         if code[index - 1].opname.startswith(_NO_FALL_THROUGH_PREFIXES):

@@ -22,7 +22,7 @@ if sys.platform != "win32":
 
 PARTIAL = ".partial"  # the suffix of a scratch folder
 _SCRATCH_NAME = re.compile(rf"\..*\.(?P<host>[0-9a-f]{{8}})_[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
-_STALE_SECONDS = 24 * 3600  # Where no lock can tell, a scratch folder is abandoned after this long without a write.
+_STALE_SECONDS = 24 * 3600  # Without a usable lock, a scratch folder is abandoned after this long without a write.
 # Listing a large folder is slow, so a folder with n times this many entries is searched only at every n-th write.
 _ENTRIES_PER_WRITE = 1000
 _searches_to_skip: dict[Path, int] = {}

@@ -1,4 +1,4 @@
-"""The hooks through which a name or a call from another library gets an error that says what to write.
+"""The hooks that add advice to the error when a user writes a name or a call as in another library, such as PyTorch.
 
 For example, the error for `wg.cat` points to `wg.concat`. The advice for a missing name is looked up by the name and
 its *owner*: the module, such as "wg.nn", or the class, such as "Tensor", in which the user looked for it.
@@ -63,8 +63,8 @@ def missing_attribute_error(instance: object, owner: str, name: str) -> Attribut
 def missing_name_error(module: str, name: str, caller: FrameType | None) -> AttributeError | ImportError:
     """Return the error for a module's `__getattr__` to raise, which was called from the frame `caller`."""
     owner = "wg" + module.removeprefix("wengert")
-    # `from module import name` would replace an AttributeError with an ImportError that lacks the advice. It also falls
-    # back on a submodule that is still being imported, but only after an AttributeError.
+    # `from module import name` would replace an AttributeError with an ImportError that lacks the advice. But for a
+    # submodule that is still being imported, Python needs the AttributeError in order to fall back on `sys.modules`.
     is_import = caller is not None and caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]
     if is_import and f"{module}.{name}" not in sys.modules:
         return ImportError(str(_with_advice(f"cannot import name {name!r} from {module!r}", owner, name)), name=module)
@@ -104,13 +104,13 @@ class _ForeignAttribute:
         raise missing_attribute_error(target, self._owner, self._name)
 
 
-# `dir`, `help` and `inspect` list what is in the `__dict__` of each base class, whereas reading an attribute does not
-# use that property. So the members of a class with this metaclass work, but are not listed.
+# `dir`, `help` and `inspect` read the `__dict__` attribute of each base class, whereas attribute lookup bypasses it.
+# This metaclass makes `__dict__` look empty, so the members of its classes work, but are not listed.
 _Unlisted = type("_Unlisted", (type,), {"__dict__": property(lambda cls: MappingProxyType({}))})
 
 
 def explains_foreign_attributes(cls: ClassT) -> ClassT:
-    """Decorate a class, so that the attributes that other libraries' counterparts have raise errors with advice.
+    """Decorate a class, so that reading another library's attribute, such as `Tensor.cuda`, raises with advice.
 
     A `__getattr__` would be simpler, but on CPython 3.11 it slows down reading every attribute that does exist.
     """
@@ -134,9 +134,9 @@ def add_call_advice(
 
 
 def explains_arguments(f: F) -> F:
-    """Decorate a function, so that Python's error for arguments that do not fit also says what to write.
+    """Decorate a function, so that Python's error for arguments that do not fit the signature also gives advice.
 
-    This adds a call, so elementwise functions and other hot paths do without it.
+    The wrapper costs an extra call, so elementwise functions and other hot paths do not use it.
     """
 
     @functools.wraps(f)

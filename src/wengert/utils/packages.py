@@ -37,9 +37,9 @@ def module_of(frame: FrameType) -> str:
 
 
 def module_testing_class(frame: FrameType) -> str:
-    """Return the module that calls `isinstance`, given the frame that reads `__class__` for it.
+    """Return the name of the module that has called `isinstance`. `frame` is the caller of the `__class__` lookup.
 
-    For an abstract class, such as `numbers.Real`, that frame belongs to `abc`.
+    For an abstract class, such as `numbers.Real`, `frame` belongs to `abc`, so the frame before it is used.
     """
     return module_of(frame.f_back if module_of(frame) == "abc" and frame.f_back is not None else frame)
 

@@ -75,7 +75,7 @@ def stops_location_search(f: Callable[P, T]) -> Callable[P, T]:
 
 
 def user_location(op: str) -> SourceLocation:
-    """Return the location of the op called `op` in the innermost frame of the user's, if the search finds one."""
+    """Return the location of the op named `op`: the innermost stack frame in the user's code, if there is one."""
     frame: FrameType | None = sys._getframe()
     public_function = ""
     while frame is not None:

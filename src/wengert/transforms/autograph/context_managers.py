@@ -1,4 +1,7 @@
-"""Keeps the code whose errors may be caught in Python, because compiled code raises only after the function returns."""
+"""Keeps code from being staged if a `try` or `with` statement may catch its errors.
+
+Compiled code raises only after the traced function has returned, which is too late for a handler in that function.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,10 @@ def catching_errors() -> Iterator[None]:
 
 
 def note_manager(manager: object) -> object:
-    """Return the context manager of a `with` item. `inside_manager` is the next item."""
+    """Note whether `manager` may catch errors, and return it.
+
+    The rewriter turns `with m:` into `with note_manager(m), inside_manager():`.
+    """
     plan = current_plan()
     plan.managers.append(may_catch := _may_catch(manager))
     if may_catch:
@@ -50,7 +56,10 @@ def _may_catch(manager: object) -> bool:
 
 
 def _has_handler(code: CodeType) -> bool:
-    """A `finally` block ends in `POP_EXCEPT` and `RERAISE`. `SEND` belongs to `yield from`."""
+    """Return whether the generator `code` may catch or raise an error. A plain `finally` block does not count.
+
+    A `finally` block ends in `POP_EXCEPT` and `RERAISE`. `SEND` means `yield from`, whose target may have a handler.
+    """
     return any(
         x.opname in ("CHECK_EXC_MATCH", "SEND", "RAISE_VARARGS") or (x.opname == "POP_EXCEPT" and y.opname != "RERAISE")
         for x, y in pairwise(dis.get_instructions(code))

@@ -1,4 +1,7 @@
-"""Makes the converted version of a function, which shares the original's globals, closure and defaults."""
+"""Makes the *converted* version of a function, in which loops and branches are calls that can be staged.
+
+The converted function shares the original's globals, closure and defaults.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class _Conversion(NamedTuple):
     sites: tuple[Site, ...]
 
 
-# By the id of the original code, the conversion or the reason why there is none. Equal code objects may come from
+# Maps the id of the original code to its conversion, or to the reason why it has none. Equal code objects may come from
 # different files, so they cannot be the keys themselves.
 _conversions: dict[int, _Conversion | UnconvertibleError] = {}
 
@@ -43,7 +46,7 @@ def convert(f: FunctionType) -> FunctionType:
 
 @cache
 def _runtime() -> object:
-    """Return the module `runtime`, which cannot be imported above because it converts the functions that it calls."""
+    """Import the module `runtime` late, because an import at the top of this file would be circular."""
     return import_uninterrupted("wengert.transforms.autograph.runtime")
 
 
@@ -65,7 +68,7 @@ def _convert_code(f: FunctionType) -> _Conversion:
 
 
 def _named_like(code: CodeType, name: str, qualified_name: str) -> CodeType:
-    """Give the blocks in `code` the name of the user's function, for tracebacks and debuggers."""
+    """Name the functions that rewriting has added to `code` after the user's function, for tracebacks and debuggers."""
     if not (code.co_name.startswith(HIDDEN) or HIDDEN in code.co_varnames):
         name, qualified_name = code.co_name, f"{qualified_name}.<locals>.{code.co_name}"
     constants = [_named_like(x, name, qualified_name) if isinstance(x, CodeType) else x for x in code.co_consts]

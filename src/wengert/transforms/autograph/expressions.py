@@ -1,7 +1,7 @@
 """Rewrites the expressions of a function: calls, subscripts, comparisons, `and`, `or`, `not` and `a if c else b`.
 
 An operand that Python may skip becomes a lambda. A call `f(x)` becomes `runtime.callee(f)(x)`, so that the call itself
-still happens in the user's frame, where tracebacks and warnings look for it.
+still happens in the user's stack frame, where tracebacks and warnings look for it.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _lambda(body: ast.expr, parameters: Sequence[str] = ()) -> ast.Lambda:
 
 
 def _can_be_deferred(operands: Sequence[ast.expr]) -> bool:
-    """In a lambda, `:=` would assign to a variable of the lambda."""
+    """Return whether `operands` can move into a lambda. There, `:=` would assign to a variable of the lambda."""
     return not assignments(operands)
 
 
@@ -49,7 +49,10 @@ def _may_be_size(node: ast.expr) -> bool:
 
 
 def check_operator(op: ast.operator | ast.unaryop, *operands: ast.expr) -> ast.expr:
-    """Return a call that evaluates and checks the operands. Calls of `next_operand` must then fetch them."""
+    """Return a call that evaluates the operands of `op` and checks them (see `promotions.py`).
+
+    The operator must then fetch each operand with a call of `next_operand`.
+    """
     return call_runtime("check_arithmetic", ast.Constant(type(op).__name__), *operands)
 
 
@@ -100,7 +103,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return ast.copy_location(call_runtime("truth", operand), node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
-        """Rewrite what a `for` loop goes over. There, `range` and its like may have traced arguments."""
+        """Rewrite the iterable of a `for` loop. There, `range`, `enumerate`, `zip` and so on take traced arguments."""
         name = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
         is_grid = name in ("product", "ndindex")
         if not isinstance(node, ast.Call) or not (isinstance(node.func, ast.Name) or is_grid) or name == "super":
@@ -111,7 +114,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Call(callee, arguments, list(map(self.rewrite, node.keywords))), node)
 
     def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> ast.AST:
-        """The operator itself is still applied in the user's frame."""
+        """Wrap the operator in the checks of `promotions.py`. It is still applied in the user's stack frame."""
         if not reads(node):
             return node
         fields = ("left", "right") if isinstance(node, ast.BinOp) else ("operand",)
@@ -140,7 +143,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         return node
 
     def _generator(self, consumer: ast.expr, node: ast.GeneratorExp) -> ast.expr:
-        """Split a generator expression into what it goes over, and functions for its element and its filter."""
+        """Split a generator expression into its iterable, and functions for its element and its filter."""
         (clause,), item = node.generators, HIDDEN + "item"
         iterable, outer = self.iterable(clause.iter), self._maybe_unbound
         self._maybe_unbound = outer.difference(assignments([clause.target]))

@@ -1,4 +1,4 @@
-"""Stages the loops inside builtins such as `sum`, which go over a tensor or a generator expression."""
+"""Stages the loops inside builtins such as `sum`, which iterate over a tensor or a generator expression."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def generator(
     element: Callable[[object], object],
     is_kept: Callable[[object], Condition],
 ) -> object:
-    """Return a generator expression that is an argument of `consumer`."""
+    """Build the generator expression in `consumer(element(x) for x in iterable if is_kept(x))`.
+
+    The result is a `Generated` if the loop may be staged, and otherwise a Python generator.
+    """
     if any(consumer is f for f in (sum, any, all)) and (steps := as_steps(iterable)) is not None:
         return Generated(steps, element, is_kept)
     return (element(x) for x in as_python_iterable(iterable) if is_kept(x))

@@ -1,4 +1,4 @@
-"""Finds the variables that a piece of a function reads, assigns and leaves *live*, which means that a read may follow.
+"""Finds the variables that a piece of a function reads, assigns and leaves *live*. A live variable may be read later.
 
 Only live variables become the carry of a loop or the results of a branch. A temporary may thus have any type or shape.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from wengert.transforms.autograph.sites import BREAK, CONTINUE, RETURN
 
 Names = frozenset[str]
-Targets = Mapping[int, Names]  # For each kind of exit, the variables that are live where that exit leads.
+Targets = Mapping[int, Names]  # For each exit (`break`, `continue`, `return`), the variables live where it leads.
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LEAVES = (ast.Name, ast.Constant, *SCOPES)
@@ -64,7 +64,7 @@ def reads(node: ast.AST | None) -> Names:
 
 
 def captured_variables(body: Sequence[ast.stmt]) -> Names:
-    """Return the names that nested functions and generators may read, at a time that cannot be told."""
+    """Return the names that nested functions and generators may read. Such a read may happen at any later time."""
     nodes = list(walk_scope(body))
     calls = [x for x in nodes if isinstance(x, ast.Call) and isinstance(x.func, ast.Name)]
     consumed = [x for call in calls if ast.unparse(call.func) in _CONSUMERS for x in call.args]
@@ -127,7 +127,7 @@ class Liveness:
         at_entry: The variables that are live when the function starts. A local among them may be read while unbound.
         before: By statement, the variables that are live before it.
         after: By statement, the variables that are live if it ends normally.
-        targets: By statement, the variables that are live after an exit from it.
+        targets: By statement, the variables that are live after a `break`, `continue` or `return` that leaves it.
         in_step: By loop, the variables that are live at the start of a step.
         between_steps: By loop, the variables that are live before the loop decides whether to take another step.
     """
@@ -183,7 +183,7 @@ class Liveness:
         return _before_expression(node.iter, head) if isinstance(node, ast.For) else head
 
     def _unstructured(self, node: ast.stmt, live: Names, targets: Targets) -> Names:
-        """Analyze a statement whose blocks may be left at any point, by keeping all that it reads live throughout."""
+        """Analyze a `try` or `match`, whose blocks may be left at any point. Every variable it reads stays live."""
         outer = self._on_error
         live = self._on_error = outer.union(live, reads(node), *[targets[code] for code in exits([node])])
         for block in blocks_of(node):
@@ -193,6 +193,9 @@ class Liveness:
 
 
 def _before_expression(node: ast.AST, live: Names) -> Names:
-    """Return the variables that are live before an expression or a simple statement. A `:=` may be skipped."""
+    """Return the variables that are live before an expression or a simple statement.
+
+    The target of a `:=` stays live, because short-circuiting may skip the assignment.
+    """
     optional = assignments(x.target for x in walk_scope([node]) if isinstance(x, ast.NamedExpr))
     return (live - (set(assignments([node])) - set(optional))) | reads(node)

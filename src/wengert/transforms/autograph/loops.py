@@ -1,7 +1,7 @@
 """Runs `for` and `while` loops: as one op if they can be staged, and otherwise step by step in Python.
 
-The first steps often differ from the rest, as when a variable starts as None. So after a failed attempt, Python takes
-one step, and the remaining steps get another attempt.
+The first steps often differ from the rest, as when a variable starts as None. So after a failed attempt to stage a
+loop, Python takes one step, and then tries to stage the remaining steps.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _MAX_PREDICATED_STEPS = 64  # After a traced `break`, up to this many steps are 
 
 
 class Loop:
-    """One run of a loop statement. The first of `blocks` is its step, and the others have the rest of its code."""
+    """One run of a loop statement. `blocks[0]` is its body, and the others are its remaining code, such as its test."""
 
     def __init__(self, variables: Variables, *blocks: Callable[..., object]) -> None:
         self.variables, self.site, self.blocks = variables, variables.site, blocks
@@ -47,7 +47,7 @@ class Loop:
         for number in count():
             if condition is False:
                 return
-            # A loop that Python can decide gets a few attempts. A traced condition is always worth one.
+            # With a plain bool condition, staging is tried in the first few steps. With a traced one, in every step.
             is_due = condition is not True or (self._is_tracing and number < MAX_FAILURES)
             if (is_due and self._try_to_stage(step, condition, None)) or not read_condition(self.site, condition):
                 return
@@ -85,7 +85,7 @@ class Loop:
         attempt, is_optional = Attempt(self.variables, self.blocks), condition is True
         commit = attempt.run(lambda _: StagedLoop(attempt, step, condition, steps).stage(), is_optional)
         if commit is not None:
-            if not self._was_unrolled_before:  # The user need not hear of the first steps that Python has taken.
+            if not self._was_unrolled_before:  # Do not report it as unrolled just for its first few steps.
                 current_plan().reasons.pop(self.site, None)
             commit()
         return commit is not None
@@ -153,5 +153,5 @@ def run_for(site: Site, iterable: Iterable[object], step: Callable[[object], obj
 
 
 def after_loop(code: int) -> object:
-    """Return the exit that is still under way after a loop."""
+    """Return the exit code after a loop: a `break` ends here, but a `return` must still leave the function."""
     return select(truth(code == RETURN), RETURN, RUNNING)

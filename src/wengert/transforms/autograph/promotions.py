@@ -1,9 +1,10 @@
 """Detects arithmetic that goes wrong because a staged statement has given a Python number another type.
 
-After `m = 50000; if c: m = x[0]`, `m` is an int32 on both paths. That is exact wherever `m` meets another int32, but
-`m * m` would wrap. So each result of a statement remembers the constants that it may stand for. Arithmetic that Python
-might do on numbers alone is tried on those constants in both types, and if the results differ, Python runs the
-statement.
+After `m = 50000; if c: m = x[0]`, with an int32 `x`, `m` is an int32 on both paths. That is right wherever `m` is
+combined with another int32 tensor, but `m * m` would overflow, which Python's int does not. So each result of a staged
+statement remembers the constants that it may stand for, here 50000. If all operands of an operator may be Python
+numbers, the operator is tried on those constants, once with Python's types and once with the promoted types. If the
+results differ, the statement (here the `if`) runs in Python and is not staged.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ _OPERATORS: dict[str, Callable[..., object]] = {
 
 
 class _Pending(threading.local):
-    operands: list[object]  # Those of the operator that has just been checked, last first.
+    operands: list[object]  # The operands of the operator that has just been checked, last first.
 
 
 _pending = _Pending()
@@ -66,7 +67,7 @@ def _is_constant(x: object) -> bool:
 
 
 def note_promotion(result: object, sources: Iterable[object], statement: Hashable) -> None:
-    """Record the constants among `sources`, the values of which `statement` has made `result`."""
+    """Record the constants that `result` may stand for. `statement` has merged the values `sources` into `result`."""
     if isinstance(result, Tensor) and not result.shape:
         promotions = current_plan().promotions
         numbers = [n for x in sources for n in (promotions[id(x)].numbers if id(x) in promotions else [x])]
@@ -88,7 +89,10 @@ def _refuse(promotion: Promotion) -> None:
 
 
 def as_index(x: T) -> T:
-    """Return `x`, an index or a bound of a range. An int, a bool and a float all index differently."""
+    """Return `x`, an index or a bound of a range, after checking that no promotion has changed its kind of dtype.
+
+    An int, a bool and a float all index differently.
+    """
     if (promotion := current_plan().promotions.get(id(x))) is not None:
         kind = cast("Tensor", x)._value.dtype.kind
         if any(isinstance(n, int) and SCALAR_DTYPES[type(n)].kind != kind for n in promotion.numbers):
@@ -97,7 +101,7 @@ def as_index(x: T) -> T:
 
 
 def _as_promoted(number: object, tensor: object) -> object:
-    """Return the number that `tensor` holds in place of `number`."""
+    """Return `number` converted to the dtype of `tensor`, the operand that stands for it."""
     if not isinstance(tensor, Tensor):
         return number
     scalar = np.asarray(number).astype(tensor._value.dtype)[()]
@@ -166,7 +170,7 @@ def _gives(function: Callable[..., object], operands: Sequence[object], expected
 
 
 def after_arithmetic(promotion: Promotion | None, result: T) -> T:
-    """Return `result`, after noting what `check_arithmetic` has found out about it."""
+    """Return an operator's `result`, after recording the constants that `check_arithmetic` computed for it."""
     if promotion is not None:
         note_promotion(result, promotion.numbers, promotion.statement)
     return result

@@ -38,7 +38,7 @@ class PythonState:
             raise UnstageableError("it may read the clock or the system's random numbers")
         self._arrays = [(name, x, x.copy()) for name, x in bindings.arrays if x.flags.writeable]
         self._generators = list(map(_SavedGenerator, _random_generators(bindings)))
-        # A binding without a key stands for a whole container. Its items may come and go, so it needs a copy.
+        # A binding whose key is `len` or None stands for a whole container. Items may come and go, so it needs a copy.
         self._undos = [_undo_for(x.owner) for x in bindings.bound if x.key is len or x.key is None]
 
     def has_seen(self, x: object) -> bool:
@@ -83,7 +83,7 @@ def _unbind(binding: Binding) -> None:
 
 
 def _undo_for(x: object) -> Undo:
-    """Return a function that gives a container its present items back, or an object its present attributes."""
+    """Return a function that resets a container to its current items, or an object to its current attributes."""
     if isinstance(x, list | bytearray | array.array):
         return partial(x.__setitem__, slice(None), x[:])
     if isinstance(x, deque | set | dict):
@@ -108,7 +108,7 @@ def _restore_class(cls: type, attributes: dict[str, object]) -> None:
 
 
 def _random_generators(bindings: Bindings) -> list[object]:
-    """Return the reachable generators, and NumPy's global one if NumPy or another library may draw from that."""
+    """Return the reachable random generators, and NumPy's global one if the code or a library may draw from it."""
     libraries = {name for name in bindings.libraries if name and not is_standard_or_ours(name)}
     may_draw = "random" in bindings.names or libraries - {"numpy"}
     module = sys.modules.get("numpy.random") if "random" not in bindings.names else np.random

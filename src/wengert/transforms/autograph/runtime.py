@@ -89,7 +89,10 @@ def _require_known_type(x: object) -> None:
 
 
 def type_example(f: object, x: object) -> object:
-    """Return the first argument for `f`. If `f` asks for the type, a real number replaces a traced or symbolic one."""
+    """Return the argument for the call `f(x)`. If `f` tests the type, a plain number replaces a traced or symbolic one.
+
+    So `isinstance(i, int)` is still true for the counter of a staged loop.
+    """
     if not any(f is builtin for builtin in (type, isinstance, hasattr)):
         return x
     _require_known_type(x)
@@ -99,7 +102,7 @@ def type_example(f: object, x: object) -> object:
 
 
 def is_same(a: object, b: object) -> bool:
-    """Return `a is b`. A staged statement copies the tensors that it hands on, and makes a traced value of a bool."""
+    """Return `a is b` as it would be without staging, which copies tensors and turns bools into traced values."""
     if isinstance(a, bool) or isinstance(b, bool):
         _require_known_type(b if isinstance(a, bool) else a)
         return as_python(a) is as_python(b)
@@ -117,7 +120,7 @@ def check_bound(is_bound: Condition, name: str) -> None:
 
 
 def note_raise(error: object) -> object:
-    """Mark the exception of a `raise` statement, which tells it from the errors that tracing causes."""
+    """Mark the exception of a user's `raise` statement, to distinguish it from the errors that tracing causes."""
     error = error() if isinstance(error, type) and issubclass(error, BaseException) else error
     current_plan().raised = error
     return error

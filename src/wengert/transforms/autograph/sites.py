@@ -1,7 +1,8 @@
 """What the rewritten code tells the runtime about each control statement.
 
-`break`, `continue` and `return` cannot leave a nested function or a staged block. So they assign a code to the hidden
-variable `EXIT`, and the statements after them run only while that variable is `RUNNING`.
+A *block* is a body of such a statement, rewritten as a nested function. `break`, `continue` and `return`, the *exits*,
+cannot jump out of a nested function. So they assign a code to the hidden variable `EXIT`, and the statements after them
+run only while that variable is `RUNNING`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ RUNTIME = HIDDEN + "runtime"  # The variable that holds the module `runtime`.
 SITES = HIDDEN + "sites"  # The variable that holds the function's sites.
 EXIT = HIDDEN + "exit"
 RESULT = HIDDEN + "result"  # The value of a `return` statement.
-VALUE = HIDDEN + "value"  # The name under which the value of a block, such as a conditional expression's, is merged.
+VALUE = HIDDEN + "value"  # Stands for the value of a block, such as one arm of `a if c else b`, when paths are merged.
 TOTAL = HIDDEN + "total"  # The running result of a builtin such as `sum`.
 IS_BOUND = HIDDEN + "has "  # The prefix of a flag that says whether a variable has been assigned.
 
@@ -36,7 +37,7 @@ class Site:
         live_before: The variables that are live when it starts.
         live_after: For each way in which a block may end, such as `RUNNING` or `BREAK`, the variables that are live.
         live_in_step: For a loop, the variables that are live at the start of a step.
-        updated: The variables that it rebinds only as `x += 1` does, which leaves a tensor the same object.
+        updated: The variables that it rebinds only with operators such as `+=`, which keep a tensor the same object.
         may_continue: Whether it is a loop with a `continue` statement.
         is_tiny: Whether it is a loop over a literal `range` of a few steps, with a short body.
     """
@@ -57,7 +58,7 @@ class Site:
 
     @cached_property
     def as_branch(self) -> Site:
-        """The site for the choice whether an unrolled loop takes another step."""
+        """The site of the branch that decides whether an unrolled loop takes another step."""
         return replace(self, kind="exit from the loop")
 
     @cached_property

@@ -17,7 +17,7 @@ Definition = ast.FunctionDef | ast.Lambda
 
 # The names that the rewritten code adds start with this prefix, which no Python source can contain.
 HIDDEN = "."
-# How a method is called depends on the imports around the function.
+# Comparisons of bytecode ignore these. For example, the bytecode of `a.f()` depends on whether the module imports `a`.
 _IGNORED_INSTRUCTIONS = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
@@ -66,7 +66,7 @@ def _definitions_by_line(text: str) -> dict[int, list[tuple[Definition, str | No
 
 
 def function_node(name: str, body: list[ast.stmt], parameters: Sequence[str] = ()) -> ast.FunctionDef:
-    """Return the tree of a `def` without a location. Parsing fills in the fields that differ between versions."""
+    """Return the tree of a `def`. It is made by parsing, because its fields differ between Python versions."""
     node = ast.parse("def f(): pass").body[0]
     assert isinstance(node, ast.FunctionDef)
     node.name, node.body, node.args.args = name, body, [ast.arg(x) for x in parameters]
@@ -113,13 +113,13 @@ _POSTPONED_ANNOTATIONS = compile("from __future__ import annotations", "", "exec
 
 
 def _is_same_code(a: CodeType, b: CodeType) -> bool:
-    """Compare two compilations of a function. pytest's own compilation of `assert` cannot be reproduced."""
+    """Return whether two code objects match. `b` always does if pytest has rewritten its `assert` statements."""
     has_rewritten_asserts = any("@pytest_ar" in code.co_names for code in code_with_nested(b, ()))
     return has_rewritten_asserts or _instructions(a) == _instructions(b)
 
 
 def _instructions(function: CodeType) -> list[object]:
-    """Return the parameters and instructions of a function, without what depends on where it is compiled."""
+    """Return the local names and instructions of a function, without details that depend on the surrounding code."""
     found: list[object] = list(function.co_varnames)
     for code in code_with_nested(function, ()):
         is_class = not code.co_flags & inspect.CO_OPTIMIZED  # The body of a class stores its qualified name.

@@ -33,7 +33,7 @@ def _assign(name: str, value: ast.expr | int | None) -> ast.stmt:
 
 
 def _end_break(codes: set[int]) -> ast.stmt:
-    """Return the statement after a loop with these exits, which leaves only a `return` under way."""
+    """Return the statement that follows a loop with these exits. It resets `EXIT` unless a `return` is pending."""
     return _assign(EXIT, call_runtime("after_loop", load(EXIT)) if RETURN in codes else RUNNING)
 
 
@@ -77,7 +77,7 @@ def _simplify(statements: list[ast.stmt]) -> None:
 
 
 def _is_tiny(node: ast.For | ast.While) -> bool:
-    """Return whether a few copies of the body are simpler than the loop."""
+    """Return whether the loop is so short that unrolling it is simpler than staging it."""
     if not (isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func) == "range"):
         return False
     try:
@@ -123,7 +123,7 @@ class FunctionRewriter:
         function.body = [*self._declarations([]), *prologue, *self._block(body), *epilogue]
 
     def _find_maybe_unbound(self, body: Sequence[ast.stmt], parameters: Sequence[str]) -> set[str]:
-        """Return the variables that may be read before a loop or branch has assigned to them with `=` or `for`."""
+        """Return the variables that may be read while unbound, among those that only `=`, `+=` or `for` assign to."""
         nodes = list(walk_scope(body))
         targets = [x for node in nodes if isinstance(node, ast.Assign) for x in node.targets]
         targets += [node.target for node in nodes if isinstance(node, ast.For | ast.AugAssign | ast.AnnAssign)]
@@ -159,7 +159,7 @@ class FunctionRewriter:
     def _site(
         self, node: ast.stmt, inside: Sequence[ast.AST], before: Names, after: dict[int, Names], **fields: object
     ) -> ast.expr:
-        """Register the site of `node`, whose blocks consist of `inside`."""
+        """Register the site of `node`. `inside` is the code in its blocks, and `before` and `after` are live names."""
         has_exits = len(after) > 1
         site = Site("loop" if "live_in_step" in fields else "branch", self._file, node.lineno)
         site.assigned = tuple(self._mangled(self._assigned(inside)))
@@ -201,7 +201,7 @@ class FunctionRewriter:
         at_end = Names() if always_exits(statements) else self._liveness.after[last]
         after = self._live_after(first, codes | exits(statements), at_end)
         before = self._liveness.before[first].union(*[after[code] for code in codes])
-        site = self._site(first, [*statements, ast.Break()], before, after)  # Resuming assigns to `EXIT` too.
+        site = self._site(first, [*statements, ast.Break()], before, after)  # `Break` marks `EXIT` as assigned.
         block = self._function("rest", statements, self._block(statements))
         return _located([block, ast.Expr(call_runtime("run_unless_exited", site, load(HIDDEN + "rest")))], first)
 

@@ -1,4 +1,7 @@
-"""A counter for what a `for` loop goes over: a range, an array, or `enumerate`, `zip` or `reversed` of those."""
+"""Describes the iterable of a `for` loop by a counter, which a staged loop can carry.
+
+This works for a range, an array, and `enumerate`, `zip` or `reversed` of those.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ from wengert.transforms.jit.control_plan import current_plan
 
 
 class _ArrayCopy(NumPyTensor):
-    """Stands in for a NumPy array that has a traced index. A write to a view of the copy would miss the array."""
+    """A tensor copy of a NumPy array, for a traced index. It is read-only, as a write would not reach the array."""
 
     __slots__ = ()
     _is_read_only = True
@@ -42,7 +45,7 @@ def take(x: object, index: object) -> object:
 
 
 def _constant_for(array: np.ndarray) -> np.ndarray:
-    """Return a copy of `array`. All uses of the same contents share one, which is one constant of the program."""
+    """Return a copy of `array`. The copy is reused while `array` is unchanged, so the program has just one constant."""
     copies = current_plan().array_copies
     old = copies.get(id(array))
     if old is None or (old.shape, old.dtype, old.tobytes()) != (array.shape, array.dtype, array.tobytes()):
@@ -55,7 +58,7 @@ def is_numeric_array(x: object) -> bool:
 
 
 def _as_traced_if_symbolic(x: int) -> int:
-    """A comparison of a symbolic size would add a guard."""
+    """Turn a symbolic size into a traced number, because comparing the symbolic size would add a guard."""
     return cast("int", as_traced_number(x)) if isinstance(resolve(x), Size) else resolve(x)
 
 
@@ -205,7 +208,7 @@ ITERABLE_FUNCTIONS: dict[type, Callable[..., Iterable[object]]] = {
 
 
 def as_python_iterable(x: Iterable[object]) -> Iterable[object]:
-    """Return what the builtin would have returned in place of `x`, for a function that does not know `Steps`."""
+    """Convert `Steps` to an ordinary range or iterator, for a function that does not know `Steps`."""
     if not isinstance(x, Steps):
         return x
     return range(x.start, x.stop, x.stride) if x.item is Steps.item else iter(x)

@@ -1,7 +1,8 @@
 """The variables of a staged statement, and how the values from different paths merge into one.
 
-A *template* describes what a variable holds on all paths. It has the containers of the value. Each leaf is
-either an object that all paths agree on, or a `Slot` for a tensor that the op computes.
+A *template* describes what a variable holds on all paths. It is a tree with the same containers as the value. Each leaf
+is either an object that all paths agree on, or a `Slot` for a tensor that the loop or branch op computes. For example,
+`("a", x)` on one path and `("a", y)` on another merge into `("a", Slot)`.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ def cell_contents(cell: CellType) -> object:
 
 
 class Variables:
-    """The variables that the blocks of `site` assign, which are among the closure `cells`."""
+    """The variables that the blocks of `site` assign. `cells` are Python's closure cells that store them, by name."""
 
     def __init__(self, site: Site, cells: Mapping[str, CellType]) -> None:
         self.site, self.cells = site, cells
@@ -70,11 +71,11 @@ class Variables:
 
     @property
     def exit(self) -> int:
-        """The code of the exit that is under way. It may be traced."""
+        """The code of the pending `break`, `continue` or `return`, or else `RUNNING`. It may be traced."""
         return cast("int", self[EXIT]) if EXIT in self.site.assigned else RUNNING
 
     def resume(self) -> None:
-        """Note that no exit is under way."""
+        """Clear any pending `break`, `continue` or `return`."""
         for name, value in ((EXIT, RUNNING), (RESULT, UNBOUND)):
             if name in self.site.assigned:
                 self[name] = value
@@ -99,8 +100,8 @@ class Slot:
     """Stands for a tensor with the shape, dtype and class of `example`.
 
     Attributes:
-        may_be_number: Whether a path has an immutable number where the slot has a mutable tensor. `x += 1` changes a
-            tensor for all its names, but a number for only one, so `before_update` has to know.
+        may_be_number: Whether the slot is a mutable tensor that stands for a Python number on some path. `x += 1`
+            changes a tensor for all its aliases, but rebinds only `x` for a number, so `before_update` has to know.
     """
 
     def __init__(self, example: Tensor, may_be_number: bool = False) -> None:
@@ -126,7 +127,7 @@ class Slot:
         return to_value(leaf, "autograph", self.dtype)
 
     def to_leaf(self, value: Value, statement: Hashable) -> object:
-        """Return the object that a variable gets for a result of the op. A number that is known is a Python number."""
+        """Return the object that a variable gets for a result of the op. An untraced number becomes a Python number."""
         if isinstance(self.example, TracedNumber) and not isinstance(value, Tracer):
             return np.asarray(value).item()
         return self.mark(self.example._new_like(value, thread_state.frame.tag), statement)
@@ -137,7 +138,11 @@ def is_mutable(x: object) -> bool:
 
 
 def before_update(x: object) -> object:
-    """Return the object to which `x += y` is applied. If `x` may be a number, no other name may go on using it."""
+    """Return the object to which `x += y` is applied.
+
+    If the tensor `x` may stand for a number, this is a clone, and `x` is marked as outdated: its aliases should see the
+    update only on the paths where it is a tensor.
+    """
     if (entry := current_plan().possible_numbers.get(id(x))) is None:
         return x
     frame, tensor, statement = thread_state.frame, cast("Tensor", x), entry[1]
@@ -266,7 +271,7 @@ def _describe(x: object) -> str:
 
 
 def _merge_slots(a: Slot, b: Slot) -> Slot | None:
-    """Return a slot that holds both, preferably `a`. Only a Python number may change its dtype."""
+    """Return a slot that can hold both `a` and `b`, preferably `a`, or None. Only a weak dtype may be promoted."""
     if a.shape != b.shape:
         return None
     if a.is_weak and b.is_weak:

@@ -117,7 +117,7 @@ class Inputs(NamedTuple):
 
 
 def cell_signature(frame: Frame, cell: Cell, value: Value) -> tuple[Hashable, ...]:
-    """Return everything that a trace may assume about a cell: its shape, its dtype, and its part in autograd."""
+    """Return everything that a trace may assume about a cell: its shape, its dtype, and its role in autograd."""
     promotion_rules: object = type(cell) if cell._follows_numpy else cell._weak_dtype
     if type(value) is not GradTracer or value.level is not frame.recorder:
         return value.shape, value.dtype, promotion_rules

@@ -85,7 +85,7 @@ class Assumptions:
         self._draw_detector.set_generators(self.bindings.random_generators)
 
     def accept_new_key(self, table: Mapping[int, object], key: int) -> None:
-        """Do not count a new `key` of `table` as a change, because the trace uses its value as a later call would."""
+        """Keep the trace cacheable although it adds `key` to `table`. Later calls would use the same new value."""
         self._accepted_keys.setdefault(id(table), set()).add(key)
 
     def _with_accepted_keys(self, bindings: list[Binding]) -> list[Binding]:
@@ -99,7 +99,7 @@ class Assumptions:
         return bindings
 
     def note_stand_in(self, original: FunctionType, code: CodeType) -> None:
-        """Observe `code`, which `autograph` runs in place of the code of `original`, as that code would be observed."""
+        """Observe `code` too, which `autograph` runs in place of the code of `original`."""
         if id(code) not in self._stand_ins:
             self._stand_ins[id(code)] = code
             self.arrays.track_loads_in(list(code_with_nested(code, ())), self.breakpoints)
@@ -152,9 +152,10 @@ class Assumptions:
         return reason
 
     def replace_stored_sizes(self, is_cached: bool) -> None:
-        """After a trace with symbols, replace each symbolic size that the function has stored by a real number.
+        """After a trace with symbols, replace each symbolic size that the function has stored by a plain number.
 
-        A cached trace has at most appended to lists, and its callbacks still need the sizes that they close over.
+        A trace that is cached can have stored a size only by appending to a list. Its closure variables stay symbolic,
+        because its callbacks still need the sizes that they close over.
         """
         if is_cached and not self._has_append_only_lists:
             return
@@ -175,7 +176,7 @@ class Assumptions:
         callback_codes: set[CodeType] = set()
         if self._call_log:
             callback_codes = set(filter(None, map(_code_of, self.callbacks))) - self._call_log.modules.keys()
-        # Search once with the callbacks' code and once without. Only callbacks reach the difference.
+        # Search once with the callbacks' code and once without. What only the first search finds is callback state.
         full, traced = Bindings(self.roots), Bindings(self.roots, callback_codes)
         dropped_locations = {x.location for x in full.bound} - {x.location for x in traced.bound}
         dropped_ids = full.accesses.keys() - traced.accesses.keys()
@@ -187,7 +188,7 @@ class Assumptions:
         )
 
     def _find_uncacheable_reason(self, iterators: NamedIterators) -> str | None:
-        """Describe a thing that the function did during tracing and that its program would not repeat, if any."""
+        """Describe a side effect or outside read of the traced function that its program would not repeat, if any."""
         newly_bound = [x for x in self.bindings.unbound if x.current() is not MISSING]
         if rebound := [x for x in self._guarded_bindings if not x.holds()] + newly_bound:
             return f"it rebinds or changes `{rebound[0].name}`; keep such state in a Variable and assign to that"

@@ -126,8 +126,8 @@ Access = str | ItemAccess | MethodAccess | None
 class Bindings:
     """The bindings and objects that the user's code can reach from `roots`.
 
-    On an object of the user's, the search follows the attributes that the user's code mentions. It does not read the
-    code of libraries. So on a library's object it follows all attributes, except those that hold more library objects.
+    On an object of the user's, the search follows the attributes that the user's code mentions. The search does not
+    read library code, so on a library's object it follows all attributes, except those that hold more library objects.
 
     Args:
         roots: The objects to start from, by the names that messages give them.
@@ -373,7 +373,7 @@ class Bindings:
                     self._bind(f"{name}.{key}", namespace, key, partial(namespace.get, key, MISSING), access)
 
     def _is_state(self, x: object) -> bool:
-        """Return whether `x`, an attribute of a library's object, is data or the user's, and not a library object."""
+        """Return whether `x`, an attribute of a library's object, is data or a user's object, and so is followed."""
         return isinstance(x, _DATA_TYPES) or _is_random_generator(x) or self._is_user_module(type(x).__module__)
 
     def _follow_library_module(self, name: str, module: ModuleType, followed: set[str]) -> None:

@@ -5,8 +5,8 @@ is one trace, for one *path*: one sequence of outcomes of the Python branches on
 global, attribute or NumPy array that the trace read has changed since.
 
 An entry with symbolic sizes is also filed under its *family*, the signature without the sizes of the arguments. When a
-call of that family has a new signature, the entry is bound to the call's shapes, and the result is cached like any
-other entry.
+call of that family has a new signature, the entry is bound to the call's shapes, and the bound entry is cached under
+the new signature.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class JitCache:
         self._dynamic_entries: dict[Hashable, tuple[CacheEntry, ...]] = {}  # By family.
         self._last_used: CacheEntry | None = None
         self._replaced_tensors: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # By id.
-        self._switches_between_tensors = False  # Whether a captured tensor that was replaced has come back.
+        self._switches_between_tensors = False  # Whether a captured tensor was replaced and later used again.
 
     def __len__(self) -> int:
         """Return the number of signatures."""

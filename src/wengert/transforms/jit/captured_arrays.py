@@ -114,7 +114,7 @@ class CapturedArrays:
         self._inputs: dict[ArrayGuard, Value] = {}  # The tracers of the arrays that have become inputs.
         self._tracked: set[ArrayGuard] = set()
         self._references_by_name: dict[str, list[ArrayReference]] = {}
-        # The loads that have run, and whose array has not been passed to wengert.
+        # The loads that have run, but whose array has not yet been passed to wengert.
         self._unmatched_loads: list[tuple[FrameType, ArrayLoad]] = []
 
     def add(self, bindings: Bindings, breakpoints: Breakpoints | None, skips_large: bool) -> None:
@@ -172,7 +172,7 @@ class CapturedArrays:
                         del self._unmatched_loads[position]
                         value = self._input_for(guard)
                         return transpose(value, tuple(range(value.ndim))[::-1]) if load.is_transposed else value
-        # No load matches. An array that is already an input can stay one, and any other array is a constant.
+        # No load matches. An array that is already an input can stay an input, and any other array is a constant.
         own_guard = self.guards.get(id(array))
         if own_guard is not None and not (own_guard in self._inputs and self._can_be_input(own_guard)):
             self.guard_contents([own_guard])

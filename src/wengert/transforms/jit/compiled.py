@@ -56,13 +56,14 @@ _NO_MATCH = object()
 
 
 class _Attempt:
-    """One call of a jitted function, and what the cache entries that have failed so far have found out about it.
+    """One call of a jitted function, with the facts that its failed guards have revealed so far.
 
     Attributes:
         path: The outcomes of the call's first guards on values. They rule out the entries that took other paths.
-        path_omits_sizes: Whether `path` comes from a trace with symbols. Only paths of the same kind can be compared.
-        failed_on_size: Whether the last of those outcomes is an integer that is used as a size.
-        failed_size_guard: The latest guard on a computed size that has failed, if any.
+        path_omits_sizes: Whether `path` comes from a trace with symbols. Such a trace has no guards on the integers
+            that are used as sizes, so its paths cannot be compared with those of a trace without symbols.
+        failed_on_size: Whether the last outcome in `path` is an integer that is used as a size.
+        failed_size_guard: The latest failed guard on a size that is computed from data, if any.
         journal: The effects that have happened, and that must not be repeated.
     """
 
@@ -79,7 +80,7 @@ class _Attempt:
         self.journal = EffectJournal()
 
     def path_for(self, has_symbols: bool) -> tuple[int, ...]:
-        """Return the outcomes that are known for a trace of this kind."""
+        """Return `path` for a trace with or without symbols, or `()` if `path` comes from the other kind of trace."""
         return self.path if has_symbols == self.path_omits_sizes else ()
 
     @property
@@ -213,7 +214,7 @@ class Compiled(Generic[P, T]):
     ) -> object:
         """Serve a call that missed the cache.
 
-        A view from outside is normally an input of its own, which would miss the program's writes to the view's base.
+        A captured view is normally a separate input, so it would not see the program's writes to the view's base.
         A function that makes such a write is traced again with `recomputes_views` (see `JitOptions`).
         """
         frame, cache, signature, journal = attempt.frame, self._cache, attempt.signature, attempt.journal
@@ -287,8 +288,8 @@ class Compiled(Generic[P, T]):
     def _trace(self, attempt: _Attempt, options: JitOptions) -> CacheEntry:
         """Trace the function. If it raises while sizes are symbolic, trace it again with the sizes of this call.
 
-        An error of the function's own then shows numbers, as it does in eager code. If there is no error the second
-        time, the function has used something that takes only real ints, and its sizes stay static from then on.
+        An error in the function itself then has numbers in its message, as in eager code. If there is no error the
+        second time, the function has used something that takes only plain ints, and its sizes stay static from then on.
         """
         path = attempt.path_for(has_symbols=options.sizes is not None)
         try:
@@ -348,7 +349,7 @@ def _run_entry(entry: CacheEntry, frame: Frame, inputs: Inputs, journal: EffectJ
 
 
 def _call_inline(f: Callable[..., object], arguments: CallArguments) -> object:
-    """Call `f` without compiling it, with its NumPy arguments as tensors. Inside a trace, this adds `f`'s ops to it."""
+    """Call `f` without compiling it, with its NumPy arguments as tensors. An enclosing trace records `f`'s ops."""
     arrays: list[np.ndarray] = []
     tensors: list[Tensor] = []
 
@@ -400,8 +401,8 @@ def jit(
         static_argnums: The positions of arguments to treat as constants. Their values must be hashable.
         static_argnames: The names of such arguments.
         dynamic: With True, one program serves all sizes of the arguments, and of results such as `x[mask]`. With
-            False, each shape gets a program of its own. By default the first three shapes do, and then the sizes that
-            have changed become dynamic.
+            False, each shape gets a program of its own. By default, the first three shapes each get their own program,
+            and then the sizes that have changed become dynamic.
 
     >>> f = wg.jit(lambda x: (x * x).sum())
     >>> f(wg.arange(4.0))

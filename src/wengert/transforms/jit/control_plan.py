@@ -1,6 +1,7 @@
 """The decisions of `autograph` during one trace: which loops and branches Python has to run, and why.
 
-A *statement* here is the key by which `autograph` knows a loop or branch of the user's code. Its text names it.
+A *statement* here is the key by which `autograph` knows a loop or branch of the user's code. Its `str` is a name such
+as "the loop at model.py:12". A *check* is a run-time test in the compiled program, such as a bounds check.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _MAX_NAMED_LINES = 4
 
 
 class Promotion(NamedTuple):
-    """A tensor that `statement` has made, and that on some paths stands for one of the Python `numbers`."""
+    """A result of the staged `statement`: a tensor that on some paths stands for one of the Python `numbers`."""
 
     tensor: object
     numbers: Sequence[object]
@@ -36,7 +37,7 @@ class Promotion(NamedTuple):
 
 
 class PromotionConflict(AliasConflict):
-    """A signal to trace again without staging a statement, because it changes the type of a number that matters."""
+    """A signal to trace again without staging a statement, because promoting a Python number changed a result."""
 
     reason = "it would change the type of a Python number, and so a later result; give the variable one type throughout"
 
@@ -46,7 +47,7 @@ def _reason_for(conflict: AliasConflict) -> str:
 
 
 class ControlReport(NamedTuple):
-    """What a finished trace keeps of its plan.
+    """The part of a `ControlPlan` that a cache entry keeps.
 
     Attributes:
         notes: For `explain`, a line about each statement that Python has run.
@@ -70,7 +71,7 @@ class ControlReport(NamedTuple):
 
 
 class ControlPlan:
-    """What has been found out about the statements of a function and its callees, over all attempts to trace it.
+    """The facts about the statements of a function and its callees, collected over all attempts to trace it.
 
     Attributes:
         unrolling_reason: If it is set, no statement is staged, for this reason.
@@ -80,9 +81,9 @@ class ControlPlan:
         restarted_for: The statements for which the whole trace has started over.
         staging: The statements whose blocks are being traced, outermost first.
         has_staged: Whether any statement has been staged.
-        failures: By statement and circumstances, how many attempts in a row have failed, and why the latest did.
+        failures: By statement and circumstances, how many staging attempts in a row have failed, and the last reason.
         python_steps: By loop, the number of steps that have been unrolled.
-        carry_types: The types that the carry of a loop has reached, by the loop and the types that it started from.
+        carry_types: The types at the fixed point of a loop's carry, by the loop and the carry's initial types.
         array_copies: By the id of a NumPy array that has a traced index, the constant that stands for it.
         possible_numbers: By its id, each tensor that stands for a number on some paths, and the statement that made it.
         promotions: By its id, each tensor that stands for a constant of another type on some paths.

@@ -26,7 +26,7 @@ from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.tracing import JitOptions, SymbolicTraceError, trace_function
 
-# A call holds only a small table of commands. An optimizer cycles through one call for each size of parameter.
+# A cached `Call` holds only a small table of commands, so many can be kept. An optimizer needs one per parameter size.
 _MAX_CALLS = 8192
 
 ArgumentTypes = tuple[tuple[Shape, DType], ...]

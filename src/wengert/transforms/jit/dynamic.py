@@ -29,9 +29,10 @@ class SymbolicSizes(NamedTuple):
     """The symbols for one trace.
 
     Attributes:
-        scope: Their scope, which also gets a symbol for each size that the function computes from data.
+        scope: The scope of the symbols. It also gets a symbol for each size that the function computes from data.
         pattern: For each traced argument, the symbol or the static size of each axis.
-        known_sizes: The first computed sizes, if a compiled program has found them. NumPy may round differently.
+        known_sizes: The first few sizes that are computed from data, if a compiled program has already found them. The
+            trace must use these values, because NumPy may round differently and find others.
         origin: The shapes of the arguments, and their dynamic axes.
     """
 
@@ -84,7 +85,7 @@ class SizeHistory:
     def changes_python_state(self) -> bool:
         """Whether the function keeps changing Python's state, and so gains nothing from symbols.
 
-        A function that stores a size, as in `self.batch = x.shape[0]`, can even be cached only if that size is static.
+        Also, a function that stores a size, as in `self.batch = x.shape[0]`, can be cached only if that size is static.
         """
         return self._latest_were_cached.count(False) >= 2
 
@@ -97,7 +98,7 @@ class SizeHistory:
         changed = self._changed_axes.setdefault(family, set())
         changed.update(axis for axis in _axes_of(shapes) if _size_at(axis, shapes) != _size_at(axis, traced[0]))
         if self.dynamic:
-            # Weights and keys seldom change their shapes, and code that knows those shapes is faster.
+            # Weights and random keys seldom change their shapes, and code that knows those shapes is faster.
             is_fixed = [isinstance(cell, Variable) or cell._is_key for cell in cells]
             return changed | {(position, axis) for position, axis in _axes_of(shapes) if not is_fixed[position]}
         if shapes not in traced and len(traced) < STATIC_TRACES:

@@ -38,7 +38,7 @@ from wengert.utils.source_info import SourceLocation
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CacheEntry:
-    """A traced function as a pure program, and all that is needed to call that program in the function's place.
+    """A traced function as a pure program, and all that is needed to call that program instead of the function.
 
     The program's inputs are those of `inputs`, followed by `closure`. Its outputs are the values of `results`, followed
     by a value for each of `changes` that writes to a tensor or sets a `.grad`.
@@ -59,8 +59,8 @@ class CacheEntry:
         identity_guard: The guard for a function that compares an argument with a captured tensor, as in `x is w`.
         guard_outcomes: The values that Python read from traced tensors, in order. The program itself checks these.
         guard_locations: The line of the user's code that read each of those values.
-        size_positions: The positions among those values of the integers that are used as sizes. It is None if the trace
-            made such integers symbols, which are no part of a path.
+        size_positions: The positions in `guard_outcomes` of the integers that are used as sizes. It is None if the
+            trace has symbols, because such integers then become symbols and get no guard.
         uncacheable_reason: Why the entry serves only the call that was traced, or None if it can be reused.
         tag: Identifies the frame in which the function was traced.
         is_in_named_axis: Whether the function was traced inside a map with a named axis. The program may then contain
@@ -175,7 +175,7 @@ class CacheEntry:
         if not updated or needs_history or frame.parent is not None or mode.detects_nans:
             return self._launch(frame, inputs, needs_history, (), outputs)
         with Donation(frame.tag, [inputs.cells[n] for n in updated]) as donation:
-            # Donation goes by reference counts, so it must discount our own references. Every value is in `inputs`,
+            # Donation relies on reference counts, so it must discount our own references. Every value is in `inputs`,
             # and an argument's value is also in the `Inputs` that `match` was given.
             arity = self.inputs.arity
             donated = {
@@ -235,7 +235,7 @@ def _check_not_written(old_values: Sequence[tuple[Cell, Value]]) -> None:
 
 
 def _move_tracers(values: list[Value], device: Device) -> list[Value]:
-    """Move the tracers among `values` to `device`, in the two cases in which the executable's upload is not enough.
+    """Move the tracers among `values` to `device`, in two cases. Otherwise the executable uploads its own inputs.
 
     An op runs where its arguments are, so with every value on the CPU the call would ignore a `wg.device` scope. On a
     mesh of devices, copying a value to each device must be an op, so that the derivative sums over the copies.

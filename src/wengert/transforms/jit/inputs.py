@@ -93,7 +93,7 @@ class InputSpec:
 
 
 def source_signature(frame: Frame, source: InputSource, cell: Cell, value: Value) -> Hashable:
-    """Return the signature of an input that is no argument. A `.grad` has its tensor's shape, which may be symbolic."""
+    """Return the signature of a captured input. For a `.grad` it omits the shape, which is that of its tensor."""
     signature = cell_signature(frame, cell, value)
     return signature[1:] if type(source) is GradOf else signature
 

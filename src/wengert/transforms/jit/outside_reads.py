@@ -4,8 +4,8 @@ The program would keep such values as constants. So a draw or a clock read makes
 a guard on its inode, size and modification time.
 
 There are two means of detection. `DrawDetector` compares the states of random generators before and after tracing. That
-is not enough for the global generators, from which other threads draw too, nor for sources without a state. For those,
-a `CallLog` records the calls of this thread through `sys.setprofile`.
+is not enough for the global generators, from which other threads draw too, nor for stateless sources such as the clock.
+For both, a `CallLog` records the calls of this thread through `sys.setprofile`.
 
 `Bindings` is the result of a static search from the function. It has the `names` that the code mentions, and the
 `libraries` and `random_generators` that the code can reach.
@@ -147,7 +147,7 @@ def may_read_files(bindings: Bindings) -> bool:
 
 def may_read_clock_or_entropy(bindings: Bindings) -> bool:
     """Return whether the code names a source of changing values whose state cannot be saved."""
-    # `libraries` would be too coarse, because it has the module `time` if the code has an attribute of that name.
+    # `bindings.libraries` would be too coarse: it includes the module `time` if the code merely mentions `x.time`.
     values = [
         x.value for x in bindings.bound if isinstance(x.value, ModuleType | BuiltinFunctionType | FunctionType | type)
     ]
@@ -226,7 +226,7 @@ class DrawDetector:
 
 
 def _ran_code_that_may_draw(log: CallLog, bindings: Bindings) -> bool:
-    """Return whether code has run that names a method of the global generators, as any draw from them needs."""
+    """Return whether any code that has run names a method of the global generators, such as `randint`."""
     classes = [random.Random, *([sys.modules["numpy.random"].RandomState] if "numpy.random" in sys.modules else [])]
     methods = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
 

@@ -57,7 +57,7 @@ _GUARD_CAUSES = {
 
 
 class TraceLog:
-    """A description of each of a function's latest traces, and why its sizes cannot be symbolic, if they cannot."""
+    """A description of each recent trace of a function. `static_reason` says why its sizes cannot be symbolic."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -127,7 +127,7 @@ def describe_cache_miss(entries: Sequence[CacheEntry], path: Sequence[int], size
 
 
 def describe_failed_guard(entries: Sequence[CacheEntry], path: tuple[int, ...], size_guard: SizeGuard | None) -> str:
-    """Say which line of the user's code made `size_guard`, or the guard at the end of `path`, and what to write."""
+    """Say which line of the user's code caused `size_guard` or the last guard of `path`, and how to rewrite it."""
     if size_guard is not None:
         line = size_guard.location.file_and_line or "its code"
         return f"{line} reads a changing size as a Python integer; use x.shape[0] for len(x), and wg.fori_loop to loop"

@@ -34,7 +34,7 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.jit.arguments import Inputs
 from wengert.utils.lists import compress_list
 
-_OPAQUE_TYPES = (Cell, Tracer, Program)  # The sizes inside these are not the user's.
+_OPAQUE_TYPES = (Cell, Tracer, Program)  # Pinning does not look inside these, whose sizes the user never sees.
 
 
 class InputLeaf(NamedTuple):
@@ -49,7 +49,7 @@ class OutputLeaf(NamedTuple):
     position: int
     prototype: Cell  # A tensor without values, whose class and name the new tensor gets.
     is_leaf: bool  # Whether it is a leaf in PyTorch's sense: it requires grad, and has no history.
-    is_freed: bool  # Whether no backward pass can go through its history.
+    is_freed: bool  # Whether its history has been freed, so that a backward pass through it raises.
 
 
 class ViewLeaf(NamedTuple):
@@ -79,7 +79,7 @@ class FreedCallNode(Node):
 
 
 class NewVariableNode(FreedCallNode):
-    """The node of a result that depends on a Variable that the call itself created, and that is therefore no input."""
+    """The node of a result that depends on a Variable that the call itself created, which is therefore not an input."""
 
     __slots__ = ()
 
@@ -103,8 +103,8 @@ class ResultSpec:
         count: How many of the program's outputs belong to the result.
         size_outputs: For each symbol in `leaves`, as in a returned shape, the position of the output with its value.
         varies_by_call: Whether the structure refers to the arguments, as a module of gradients refers to its model.
-        are_iterates: Whether the function took a gradient at one of its inputs, so that its results may be steps of an
-            optimization loop. The warning about a growing autograd graph uses this.
+        are_iterates: Whether the function took a gradient with respect to one of its inputs, so that its results may be
+            steps of an optimization loop. The warning about a growing autograd graph uses this.
         freed_node_class: The class of the node that an output with `is_freed` gets.
     """
 
@@ -148,7 +148,7 @@ class ResultSpec:
                 value = recorder.add_node(self.freed_node_class(None, parents, None, value.shape, value.dtype), value)
             if self.are_iterates and (node := recorder.node_of(value)):
                 node.ensure_metadata().is_iterate = True
-            if position < len(self.stored):  # Python holds the traced tensor object, so that is given the value.
+            if position < len(self.stored):  # Python's state refers to this very object, so fill it in.
                 cell = self.stored[position]
                 cell._value, cell._tag, cell._views = value, frame.tag, None
             else:
@@ -168,8 +168,8 @@ def describe_result(
         frame: The frame of the trace.
         result: What the function returned.
         stored: The tensors that the function created and left in Python's state.
-        converted: The ids of the input cells that the caller passed as NumPy arrays or numbers. The caller has no such
-            tensor to get back, so a result that is one of these is an output.
+        converted: The ids of the input cells that the caller passed as NumPy arrays or numbers. The caller never had
+            these tensors, so if the function returns one of them, it is described as an `OutputLeaf`.
         keeps_views: Whether a view of an input or output stays a view. Otherwise it is returned as a copy.
         has_symbols: Whether the trace has symbolic sizes of its own.
     """
@@ -242,12 +242,12 @@ def describe_result(
 
 
 def pin_reachable(root: object) -> None:
-    """Pin the symbolic numbers that `root` refers to, and replace them with real numbers."""
+    """Pin the symbolic numbers that `root` refers to, and replace them with plain numbers."""
     replace_reachable(root, pin, _OPAQUE_TYPES)
 
 
 def pin_sizes_in_constant_leaves(result: object) -> object:
-    """Pin the sizes in the parts of a function's result that each call returns as they are, and replace those sizes."""
+    """Pin and replace the symbolic sizes in the constant parts of `result`, such as dict keys and opaque objects."""
     leaves, structure = tree.flatten(result)
     other_leaves = [leaf for leaf in leaves if not isinstance(leaf, Symbolic | Cell)]
     pin_reachable([other_leaves, structure.all_metadata()])

@@ -57,7 +57,7 @@ from wengert.utils.source_info import stops_location_search
 
 
 class JitOptions(NamedTuple):
-    """The options that only `jit` gives a trace. Other callers take only the program, and never call `CacheEntry.run`.
+    """The options that only `jit` gives a trace. Other callers, such as `scan`, never call `CacheEntry.run`.
 
     Attributes:
         label: The name of the call in graphs and profiles.
@@ -106,7 +106,7 @@ class TracingFrame(Frame):
         """Add an input for `cell`, and return its proxy. A repeated cell keeps its first proxy."""
         # `_claim` returns the value unchanged, except that the global random stream gives each thread a different key.
         proxy = self.make_proxy(cell, lambda value: self.stager.input_like(cell._claim(value), shape))
-        if isinstance(self.stager, BodyInterpreter) and isinstance(cell, TracedNumber):  # A number is immutable.
+        if isinstance(self.stager, BodyInterpreter) and isinstance(cell, TracedNumber):  # So it is loop-invariant.
             self.stager.inherit_formula(self.stager.inputs[-1])
         if (node := self.node_of(proxy)) is not None and node.metadata is not None:
             for hook in node.metadata.hooks.values():  # A backward pass inside the function would run these.
@@ -169,8 +169,9 @@ def trace_function(
         caller: The public function, for messages.
         f: The function.
         arguments: Its arguments.
-        path: The outcomes of the first guards, as a failed call has found them. With None, `f` must not read a traced
-            value in Python at all, and the sizes that it computes are bounded sizes.
+        path: The outcomes of the first guards, as a failed call has found them. With None, `f` is the body of a loop or
+            branch, and must not read a traced value in Python. A size that it computes from such a value is then a
+            bounded size (see `interpreters/bounded_sizes.py`).
         jit: The options of `jit`, or None for another caller.
         recomputes_views: As in `JitOptions`, for another caller.
     """
@@ -227,7 +228,7 @@ def _trace_once(
         try:
             with assumptions.tracing():
                 result = CallArguments(args, kwargs, arguments.static).pass_to(f)
-                if frame.possible_aliases is not None:  # An outdated result must show while the trace can start over.
+                if frame.possible_aliases is not None:  # Raise any `AliasConflict` now, while a retrace is possible.
                     for leaf in tree.flatten(result)[0]:
                         if isinstance(leaf, Cell):
                             frame.resolve(leaf)
@@ -344,11 +345,11 @@ def _trace_arguments(
 def _pin_type_checked_numbers(
     checks: Sequence[usage.TypeCheck], breakpoints: Breakpoints, numbers: list[int], structure: tree.Structure
 ) -> Collection[int]:
-    """Make `type(x)` give `int` or `float` for a traced or symbolic number, which cannot imitate that.
+    """Make `type(x)` give `int` or `float` for a traced or symbolic number, whose own class is a different one.
 
-    To *pin* a number is to replace it by the real number, under a guard on its value. If the code checks a variable,
-    a breakpoint pins that variable just before the check. Returns the positions, among `numbers`, of the leaves that
-    must be pinned from the start because no breakpoint can reach them.
+    To *pin* a number is to replace it by the plain Python number, under a guard on its value. If the code checks a
+    variable, a breakpoint pins that variable just before the check. Returns the positions, among `numbers`, of the
+    leaves that must be pinned from the start because no breakpoint can reach them.
     """
 
     def pin_variable(variable: str, frame: FrameType) -> None:

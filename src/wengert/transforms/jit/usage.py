@@ -83,7 +83,7 @@ def is_named(bindings: Bindings, x: object) -> bool:
 
 
 def tensors_compared_by_identity(bindings: Bindings) -> set[int]:
-    """Return the ids of the reachable tensors that the code may tell from others with `is`, `id`, a dict or a set."""
+    """Return the ids of the reachable tensors that the code may compare by identity: `is`, `id`, a dict or a set."""
     if bindings.tensors and ("id" in bindings.names or any(map(_compares_identities, _all_code(bindings)))):
         return set(map(id, bindings.tensors))
     return {id(key) for key, container in bindings.tensor_keys if is_named(bindings, container)}
