@@ -49,7 +49,7 @@ def find_parameters(leaves: Mapping[str, object], caller: str, skip_unbuilt: boo
     """Return each tensor in the result of `named_leaves` once.
 
     A name that leads through attributes and containers is preferred to one through a function or a helper object.
-    A layer is unbuilt until its first call has created its weights. It raises an error unless `skip_unbuilt` is set.
+    A layer is unbuilt until its first call has created its weights. Such a layer raises unless `skip_unbuilt` is set.
     """
     parameters: dict[int, NamedParameter] = {}
     indirect: dict[int, NamedParameter] = {}

@@ -1,8 +1,8 @@
 """The check that, in data-parallel training, an optimizer step leaves the weights equal on all ranks.
 
 `average_gradients` compares the weights whose gradients it averages. The step that follows may update other weights
-too, with gradients that nobody averaged, and those weights would silently diverge. So that step registers them for a
-comparison of their own. A step that follows no averaging is taken to be local to its rank, and is not checked.
+too, with gradients that nobody averaged, and those weights would silently diverge. So that step has the ranks compare
+those weights too. A step that follows no averaging is taken to be local to its rank, and is not checked.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class AveragingLog:
         self._gradient_shapes = None if originals else Counter(g.shape for g in gradients)
 
     def check_step(self, caller: str, updated: Mapping[str, Tensor]) -> None:
-        """If a step follows an averaging, have the ranks compare the `updated` weights that the averaging did not."""
+        """If a step follows an averaging, have the ranks compare the `updated` weights that are not yet compared."""
         originals = [chain[-1] for chain in proxy_chains(updated.values())]
         was_compared = [self._compared_weights.pop(id(x), None) is not None for x in originals]
         shapes = Counter(x.shape for x in updated.values())

@@ -38,7 +38,8 @@ class SlotTable(Guarded):
 
     def __setitem__(self, parameter: Tensor, slots: Slots) -> None:
         self._table[parameter] = slots
-        # The new slots of a top-level parameter are ordinary inputs of a jitted step, whose first trace is then reused.
+        # Adding a key while `jit` traces would make the trace stale. For a parameter from outside all transforms, the
+        # new slots are ordinary inputs of the jitted step, so later calls can reuse that trace.
         if tag_of(parameter) is thread_state.frame.stack()[-1].tag:
             for frame in tracing_frames():
                 frame.assumptions.accept_new_key(self._slots_by_id, id(parameter))

@@ -3,7 +3,7 @@
 - A very small step runs op by op.
 - Any other eager step on the CPU flattens each parameter, and launches one program that serves all lengths. So nothing
   is compiled for a new shape, or for another subset of the parameters.
-- Otherwise, as inside a transform or on another device, each group is one jitted call.
+- Otherwise, as inside a transform or on another device, each parameter group is one jitted call.
 
 The compiled updates overwrite the old arrays if nothing else refers to them.
 """
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 UpdateRule = Callable[..., Tensor]
 RuleOperands = tuple[Tensor, Tensor, Slots]  # a parameter, its gradient and its slots
 
-# A very small update is over sooner op by op than through a compiled call. Its cost is estimated as 1 for each
+# A very small update runs faster op by op than through a compiled call. Its cost is estimated as 1 for each
 # parameter, 3 for each slot, and 1 for each `_ELEMENTS_PER_COST` elements.
 _MAX_EAGER_COST = 6
 _ELEMENTS_PER_COST = 4096
@@ -111,7 +111,8 @@ def _update_group(
         if g.dtype != dtype:
             g = g.astype(dtype)
         if MASTER in slots:
-            # Where the master copy does not round to the parameter, the user has assigned to the parameter, which wins.
+            # A half-precision parameter has a float32 master copy. Where that copy no longer rounds to the parameter,
+            # the user has assigned to the parameter, so start from the parameter's value.
             old = where(slots[MASTER].astype(x.dtype) == old, slots[MASTER], old.astype(float32))
         if dtype.kind == "c":  # as in PyTorch, the real and imaginary parts are independent parameters
             parts = rule(stack([old.real, old.imag]), stack([g.real, g.imag]), slots, **options)
@@ -141,7 +142,8 @@ def _update_flat(
 ) -> None:
     """Update one parameter. All tensors are flattened.
 
-    The options are a tree with this `structure`. Its leaves are `flags`, with the next of `numbers` for each None.
+    The rule's options are a tree with this `structure`. `flags` has its bool leaves, and None for each other leaf. The
+    values of those other leaves are in `numbers`: flags `(True, None)` and numbers `[0.1]` give the leaves True, 0.1.
     """
     tag = thread_state.frame.tag
     scalars = (TracedNumber.from_value(to_value(numbers[n], "step"), tag, weak_dtype) for n in range(len(flags)))

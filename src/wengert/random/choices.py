@@ -60,7 +60,7 @@ def _check_all(condition: Tensor, message: str, *details: int) -> Tensor:
     """Raise `ValueError` unless `condition` is true everywhere, and return 0.
 
     The caller adds the 0 to its result, so that a compiled program runs the check before it uses that result.
-    `message` has the field `{1}` for the first of the `details`, which may be a symbolic size.
+    In `message`, `{1}` is replaced by the first of the `details`, which may be a symbolic size.
     """
     return wrap(check_bounds(to_value(~condition.all(), "random"), 0, 0, ValueError, message, *details))
 

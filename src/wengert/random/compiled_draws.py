@@ -38,7 +38,7 @@ def _for_all_shapes(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Return `draw` compiled for the CPU."""
 
     def draw_flat(static: Sequence[Hashable], key: Tensor, empty: Tensor, *tensors: Tensor) -> Tensor:
-        """`static` has None in place of each of the `tensors`. The first axis of `empty` is the length of the draw."""
+        """`static` is `rest`, with None for each of the `tensors`. `empty` has shape `(length of the draw, 0)`."""
         remaining = iter(tensors)
         return draw(key, empty.shape[:1], *[next(remaining) if x is None else x for x in static])
 
@@ -92,7 +92,7 @@ def compiled_if_frequent(draw: F) -> F:
     def dispatch(key: Tensor, shape: Shape, *rest: object) -> Tensor:
         if _is_traced(shape) or thread_state.frame.device is not None or key.ndim > 1:
             return draw(key, shape, *rest)
-        # A batched or differentiated call would compile a program of its own.
+        # A batched or differentiated call stays eager, because it would need a separate compiled program.
         is_plain = all(type(x._value) in NUMPY_TYPES for x in (key, *rest) if isinstance(x, Tensor))
         return (on_cpu if is_plain and next(calls) > _MAX_EAGER_DRAWS else draw)(key, shape, *rest)
 

@@ -74,7 +74,7 @@ def _standard_uniform(key: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 @compiled_if_large
 def _uniform(key: Tensor, shape: Shape, dtype: DType, low: Tensor, high: Tensor) -> Tensor:
-    scale = ew.isinf(high - low).astype(low.dtype) + 1  # 2 where the width overflows, so that half of it is computed
+    scale = ew.isinf(high - low).astype(low.dtype) + 1  # 2 where `high - low` overflows, to halve both bounds
     u = unit_uniform(key, shape, low.dtype)
     x = ((u * (high / scale - low / scale) + low / scale) * scale).astype(dtype)
     start, end = low.detach().astype(dtype), high.detach().astype(dtype)

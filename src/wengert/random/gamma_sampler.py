@@ -96,7 +96,7 @@ def _gamma(key: Tensor, shape: Shape, dtype: DType, a: Tensor) -> Tensor:
     """Run the rejection loop with a separate key for each element, and attach the derivative to the samples."""
     a = broadcast_to(a, shape)
     alpha = ew.where(a >= 0, a.detach(), math.nan)
-    # The method needs `alpha >= 1`. For a smaller one, sample with `alpha + 1`, and multiply by `boost` below.
+    # The method needs `alpha >= 1`. If it is smaller, sample with `alpha + 1`, and multiply by `boost` below.
     d = ew.where(alpha >= 1, alpha, alpha + 1) - 1 / 3
     outer_key, boost_key = unstack(split_unchecked(split_unchecked(key, shape), (2,)), -2)
     inner_key = split_unchecked(outer_key, (3,))[..., 1, :]

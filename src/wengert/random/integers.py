@@ -40,7 +40,7 @@ def _uniform_below(key: Tensor, shape: Shape, dtype: DType, span: Tensor) -> Ten
 
     For a span of up to half a word, the sample is a two-word number modulo `span`, as in JAX. For a wider span, JAX's
     arithmetic overflows and leaves only `low % span`. We keep that sample too, unless `low` falls in the last,
-    incomplete run of `span` values, which would favor small results. Such a sample is replaced using two other words.
+    incomplete run of `span` values, which would favor small results. That sample is redrawn from `high` and `extra`.
     """
     high, low, extra = (bits(subkey, shape, dtype) for subkey in split_unchecked(key, (3,)))
     span = span.astype(dtype)
@@ -93,7 +93,7 @@ def randint(
     last, is_last_outside = _as_bound(maxval, "maxval", 1, out_dtype)
     sizes = sample_shape(shape, "randint", first, last)
 
-    # The check returns zeros. Adding them makes the span depend on it, so a compiled program runs the check first.
+    # The check returns zeros. Adding them to the span makes a compiled program run the check before it draws.
     is_invalid = (first > last) | is_first_outside | is_last_outside
     message = (
         f"randint: minval must be below maxval, and the range must fit {out_dtype}; "

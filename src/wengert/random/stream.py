@@ -1,8 +1,8 @@
 """The global random stream, which supplies keys to code that takes none, such as dropout and weight initialization.
 
-A stream is a tensor that holds a key. Each draw splits that key, keeps one half, and hands out the other. So transforms
-treat the stream like any other tensor that a function captures and writes, and a jitted function draws new numbers on
-every call.
+A stream is a tensor that holds a key. Each draw splits that key into two, keeps one key, and hands out the other. So
+transforms treat the stream like any other tensor that a function captures and writes, and a jitted function draws new
+numbers on every call.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class RankSalt(KeyTensor):
     __slots__ = ()
 
     def _per_example_values(self, axis: Axis) -> Tensor | None:
-        """Use no salt along an axis that spans ranks, so that a shard's numbers do not depend on its rank."""
+        """Use a salt of 0 along a mapped axis that spans ranks, so that a shard's numbers do not depend on its rank."""
         return None if axis.world.size == 1 else _key_tensor(np.zeros((axis.local_size, 2), uint32))
 
 
@@ -123,7 +123,8 @@ class LocalStream:
                 yield elements[0]
         finally:
             # Finalizing a generator that is suspended in a scope, such as `no_grad`, restores the mode from before the
-            # scope, in which this stream is active. Doing so inside `_call_from` reactivates the caller's stream.
+            # scope, which would leave this stream active. So finalize inside `_call_from`, which switches back to the
+            # caller's stream when it returns.
             self._call_from(key, list.clear, holder)
 
     def _call_from(self, key: Value, f: Callable[[T], R], argument: T) -> tuple[R, Value]:

@@ -19,7 +19,7 @@ from wengert.tensors.tensor import Tensor, wrap
 # The tolerances for the unknowns, which are looser than any that a solver would ordinarily use.
 _RTOL = 1.5e-3
 _ATOL = 1.5e-5
-_RELATIVE_FLOOR = 1e-3  # An unknown near 0 gets the tolerance of an unknown this fraction of the largest.
+_RELATIVE_FLOOR = 1e-3  # For its tolerance, each unknown's magnitude is raised by this fraction of the largest.
 # Where `f` is far from linear, as at a double root, a solution with this relative error is still accepted, but cannot
 # be differentiated.
 _NONLINEAR_RTOL = 2e-4
@@ -40,7 +40,7 @@ class Accuracy(NamedTuple):
     linear systems anyway, so they can estimate that error.
 
     Attributes:
-        residual: `f(x)`, with 0 wherever rounding explains it.
+        residual: `f(x)`, with 0 for each element that is small enough to be rounding error.
         tolerance: The largest acceptable error in the unknowns. It is 0 if correcting the error would noticeably
             change the Jacobian.
     """
@@ -54,7 +54,7 @@ class Accuracy(NamedTuple):
 
 
 def check_converged(f: Callable[[Tensor], Tensor], x: Tensor, noisy: Sequence[Tensor], dtype: DType) -> Accuracy:
-    """Raise if a residual of `f(x)` is larger than rounding, or moving `x` within the tolerance, can explain.
+    """Raise if an element of `f(x)` is too large to be explained by rounding, or by an error in `x` within tolerance.
 
     Args:
         f: Maps the flat vector of unknowns to the flat vector of residuals.

@@ -90,7 +90,7 @@ class ImplicitDifferentiation:
 
     Attributes:
         captured: The tensors that `linear_solver` closes over. A rule may run long after the call of `root`, so their
-            values at that call are passed to the rule, as the last of the `constants`.
+            values at that call are passed to the rule, at the end of the `constants`.
     """
 
     def __init__(self, linear_solver: LinearSolver) -> None:

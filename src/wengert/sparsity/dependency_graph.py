@@ -74,9 +74,10 @@ class DependencyGraph:
     def pattern(self, outputs: np.ndarray, inputs: np.ndarray) -> csr_array[np.bool_]:
         """Return the matrix that says which `inputs` (columns) each of `outputs` (rows) depends on.
 
-        An intermediate layer may depend on nearly all inputs and yet affect few outputs, as after `x - mean(x)` and
-        before a sum, or the other way round. So the search is tried from the inputs and then from the outputs, with a
-        memory budget that grows until one direction succeeds. The graph cannot be used afterwards.
+        An intermediate layer may depend on nearly all inputs and yet affect few outputs, as `x - mean(x)` does in
+        `sum(x - mean(x))`. It may also depend on few inputs and affect nearly all outputs. So the search is tried from
+        the inputs and then from the outputs, with a memory budget that grows until one direction succeeds. The graph
+        cannot be used afterwards.
         """
         self.connect(self.add_layer((outputs.size,)), outputs.reshape(-1))
         _, input_layer, *layers = itertools.pairwise(self.layer_starts)
@@ -84,7 +85,7 @@ class DependencyGraph:
         # Numbering the nodes from the end reverses the graph, and makes the outputs its first layer.
         last = self.layer_starts[-1] - 1
         reversed_layers = [(last + 1 - stop, last + 1 - start) for start, stop in reversed([input_layer, *layers[:-1]])]
-        budget = 16 * (len(later) + inputs.size + outputs.size)  # in entries, at first a small multiple of the graph
+        budget = 16 * (len(later) + inputs.size + outputs.size)  # matrix entries, at first 16 times the graph's size
         while outputs.size and inputs.size:
             forward = _reachable_sources((later, earlier), range(1, 1 + inputs.size), layers, budget)
             if forward is not None:

@@ -115,7 +115,8 @@ class JacobianEvaluator:
         except NoDerivativeError:
             linear = trace_to_program(partial(_vjp, self.f), [*self.input_types, self.y_type])
             has_forward_mode = False
-        # The pattern may use the zeros and indices of a `KnownArray`. It avoids using a parameter, which may change.
+        # The pattern may rely on the values of a `KnownArray`: on its zeros, or on its elements as indices. It avoids
+        # relying on a float or complex input (`is_parameter`), because such inputs tend to change between calls.
         known: list[AbstractValue] = [
             KnownArray(x, frozenset([n]), is_parameter=x.dtype.kind in "fc") for n, x in enumerate(arrays)
         ]
@@ -145,7 +146,8 @@ class JacobianEvaluator:
     def _compute(self, values: list[Value]) -> list[Value]:
         """Return whether any entry is NaN, and the three CSR arrays. This is the function that is compiled.
 
-        Each matrix needs index arrays of its own, because SciPy changes them in place. A kernel writes them fastest.
+        Each returned matrix needs its own index arrays, because SciPy changes them in place. Computing them in the
+        compiled program is the fastest way to make those copies.
         """
         args, (column_colors, row_colors, positions), offsets = split_list(values, len(self.input_types), 3)
         dtype = compute_dtype(promote(self.x_type.dtype, self.y_type.dtype))
@@ -179,8 +181,9 @@ class JacobianEvaluator:
     def _recompute_nans(self, jacobian: csr_array[np.floating], arrays: Sequence[np.ndarray]) -> None:
         """Compute the NaN entries of `jacobian` again, in place, with masked vjps.
 
-        A product multiplies an infinite entry by the zeros of its seed, which turns other entries into NaN. A masked
-        cotangent skips those rows instead of multiplying them by 0. Rows where `f` itself is NaN are left alone.
+        A product computes `inf * 0` where an infinite entry meets a zero of the seed, and that NaN spreads to other
+        entries. A masked cotangent skips the rows outside its mask instead of multiplying them by 0. Rows where `f`
+        itself is NaN are left alone.
         """
         rows = np.repeat(np.arange(self.y_type.size), np.diff(jacobian.indptr))
         is_defined = ~np.isnan(np.asarray(self.f.replay(arrays)[0])).ravel()

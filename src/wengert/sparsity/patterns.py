@@ -2,7 +2,7 @@
 
 That program is linear in its tangent (or cotangent) input. It is run with the nodes of a `DependencyGraph` in place of
 the tangent's numbers, which records what each output element can depend on. The *point* is the argument at which
-the Jacobian is evaluated. The pattern must hold at every point, so it never uses a value that is computed from it.
+the Jacobian is evaluated. The pattern must hold at every point, so it uses no value computed from the point.
 
 A *node* is an integer that identifies one scalar of the linear computation, and the node `ZERO` depends on nothing.
 `graph.add_layer` makes an array of new nodes, `graph.connect(a, b)` makes `a` depend on `b`, and `graph.union` returns
@@ -260,8 +260,8 @@ class PatternFinder:
     def _indices(self, args: list[AbstractValue], types: list[ArrayType]) -> tuple[tuple[np.ndarray, ...], list[int]]:
         """Return the index arrays of a gather or scatter, and the axes whose indices depend on the point.
 
-        Such an index may hit any position, so the caller merges its axis into one position, and the index becomes
-        zeros.
+        Such an index may select any position along its axis. So the caller reduces that axis to size 1, and the index
+        is replaced by zeros.
         """
         arrays = list(map(self._rely_on, args))
         indices = [

@@ -35,7 +35,7 @@ class DistributionFunction(Op):
 
     Args:
         label: The name of the function.
-        function: Computes the function from float64 values. It first takes the dtype whose precision it must reach.
+        function: Computes the function from float64 values. Its first argument is the dtype to be accurate for.
         density: Computes the derivative with respect to `x` from float64 values.
         orders: For each argument, how many times the function is differentiated with respect to it.
     """
@@ -94,7 +94,7 @@ class DistributionFunction(Op):
 
 
 def _partial_derivative(f: Callable[..., Value], index: int, *args: Value) -> Value:
-    """Return the derivative of the elementwise function `f` with respect to argument `index`. It is NaN if `f` is."""
+    """Return the derivative of the elementwise function `f` with respect to argument `index`. NaNs of `f` are kept."""
     ones = broadcast(np.ones((), float64), args[index].shape)
     tangents = [ones if position == index else None for position in range(len(args))]
     (value,), (derivative,) = jvp_flat(lambda values: [f(*values)], args, tangents, [True])

@@ -90,7 +90,8 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Tensor:
     """Return the `n`th derivative of `digamma` at `x`.
 
     Args:
-        n: An integer from 0 to 150, or an array of them. It cannot be mapped, nor be an array that `jit` traces.
+        n: An integer from 0 to 150, or an array of them. It cannot be batched by `vmap`, nor be an array that `jit`
+            traces.
         x: The argument, which broadcasts with `n`.
     """
     orders = static_values(wrap(to_value(n, "polygamma")), "polygamma", "pass n as a Python integer or a list")

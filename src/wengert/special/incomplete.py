@@ -5,8 +5,8 @@ has no loop, and can be differentiated with respect to the parameters.
 
 As a function of `log(t)` for the gamma distribution, and of `logit(t)` for the beta distribution, the density is
 log-concave. We integrate it from `x` away from its mode, with nodes that are scaled to the distance over which it
-decays. That gives one tail of the distribution, and the other is 1 minus that. If `a < 1`, the left tail decays too
-slowly. Its leading power `t ** (a - 1)` is then integrated exactly, and only the remainder by quadrature.
+decays. That gives the mass of one tail, and the other tail has the rest. If `a < 1`, the left tail decays too slowly
+for the quadrature. Its leading power `t ** (a - 1)` is then integrated exactly, and only the remainder by quadrature.
 
 All values here are in float64. Only forward mode differentiates this code, so `where` may discard any NaN.
 """
@@ -108,7 +108,10 @@ def _log_series_start(a: Value, log_x: Value, remainder: Value) -> Value:
 
 
 def _choose_tail(is_wanted: Value, tail: Value, is_slow: Value, log_slow_tail: Value) -> Value:
-    """Return the tail that was integrated where `is_wanted`, and elsewhere the other one."""
+    """Return the mass of the integrated tail where `is_wanted`, and 1 minus that mass elsewhere.
+
+    The mass is `tail`, except where the tail decays slowly (`is_slow`), where it is `exp(log_slow_tail)`.
+    """
     slow = where(is_wanted, ew.exp(log_slow_tail), -ew.expm1(log_slow_tail))
     return where(is_slow, slow, where(is_wanted, tail, 1 - tail))
 
@@ -197,7 +200,7 @@ def _harmonic_factor(a: Value, b: Value) -> Value:
 def _beta_density(a: Value, b: Value, x: Value) -> Value:
     inside = _harmonic_factor(a, b) * _exp(_log_beta_kernel(a, b, x, 1))
     p, q, u = (where(x < 0.5, *pair) for pair in ((a, b), (b, a), (x, 1 - x)))
-    # For a large `p` the other factor may overflow, although the density and its first derivatives are 0.
+    # For a large `p` the factor `exp(...)` may overflow, although the density and its first derivatives are 0.
     at_end = where(p < STIRLING_START, _power_of_zero(u, p - 1) * ew.exp((q - 1) * ew.log1p(-u) - betaln(a, b)), 0)
     return _nan_outside_beta_domain(a, b, x, where(ew.isinf(a + b), 0, where(ew.equal(u, 0), at_end, inside)))
 

@@ -1,4 +1,4 @@
-"""The mutable `Tensor`, built on the immutable values and interpreters of the packages below.
+"""The mutable `Tensor`, built on the immutable values and interpreters of the lower layers.
 
 - A *cell* (`cell.py`) is the mutable state of a tensor. It holds one immutable value, and a write replaces that value.
 - A *frame* (`frames.py`) is the context in which a thread reads and writes cells: the top level, or one run of a

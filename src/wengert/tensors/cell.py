@@ -1,7 +1,7 @@
 """The cell, which is the mutable state of a tensor, and the views between cells.
 
-A cell either holds its own value or is a view of a *base* cell. Following the bases leads to the *root*, which is no
-view. A write to a view replaces the root's value, and marks all views of that root as stale.
+A cell either holds its own value or is a view of a *base* cell. Following the bases leads to the *root*, which is not
+a view. A write to a view replaces the root's value, and marks all views of that root as stale.
 
 Values are immutable in principle. As an optimization, an array is overwritten in place when its reference count shows
 that only its cell holds it.
@@ -116,7 +116,7 @@ class Cell:
         raise NotImplementedError
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a new cell of the same class, to represent this cell inside a transform or to be its copy."""
+        """Return a new cell of the same class, for use as this cell's proxy inside a transform, or as its copy."""
         return self._new(value, tag)
 
     def _per_example_values(self, axis: Axis) -> Cell | None:
@@ -163,8 +163,8 @@ class ViewInfo:
         root: The root of `base`.
         stale: Whether the root has been written since the view's value was cached.
         node: The graph node that the view had when its value was last computed.
-        base_node: The node that `base` had at that time. The reference is weak, because otherwise a stale view would
-            keep that node in use, and the later history could never be freed.
+        base_node: The node that `base` had at that time. The reference is weak, because pruning keeps all history that
+            descends from a referenced node, so a stale view would keep that history from being freed.
     """
 
     __slots__ = ("base", "base_node", "node", "op", "recording", "root", "stale", "tag")

@@ -36,14 +36,14 @@ def differentiating_transform(cell: Cell) -> str | None:
         return None
     frames = frame.stack()
     value = frame.read(cell)
-    # These levels record for `.backward()` and tapes. Any other level that differentiates is a transform's.
+    # These levels record for `.backward()` and tapes. Any other differentiating level belongs to a transform.
     history_recorders = [outer.recorder for outer in frames]
     while isinstance(value, GradTracer | JVPTracer):
         if not (value.level.closed or value.level in history_recorders):
             return value.level.name
         value = value.value
     if isinstance(value, StagingTracer) and is_inexact(value.dtype):
-        # A trace does not know with respect to which of its inputs an enclosing transform differentiates.
+        # A trace does not know which of its inputs an enclosing transform differentiates, so assume all of them.
         return next((outer.mode.differentiator for outer in frames if outer.level is value.level), None)
     return None
 

@@ -1,4 +1,4 @@
-"""The view ops whose result has another dtype than their base, the tensor that they view.
+"""The view ops whose result differs in dtype from their base, the tensor that they view.
 
 A *view op* has two methods. `get(x)` computes the view from the base's value `x`. `put(x, part)` returns the base's new
 value after `part` is written to the view.

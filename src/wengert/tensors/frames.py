@@ -56,8 +56,8 @@ class Mode(NamedTuple):
     """The scoped settings under which a function runs. A compiled function has separate traces for each mode."""
 
     recording: bool = True  # False under `no_grad`.
-    # The dtype of `wg.default_dtype`, which overrides the default of the process. It is wrapped because NumPy's float64
-    # compares equal to None, which would make two different modes equal.
+    # The dtype of `wg.default_dtype`, which overrides the default of the process. It is in a tuple because NumPy's
+    # float64 compares equal to None, which would make two different modes equal.
     default_float: tuple[DType] | None = None
     taping: bool = False  # Whether a tape is open, in this frame or in an enclosing frame.
     differentiator: str | None = None  # The name of the innermost transform that takes derivatives.
@@ -67,7 +67,7 @@ class Mode(NamedTuple):
     eager: bool = False  # True under `no_jit`, where loops and branches run as plain Python too.
     device: Device | None = None  # The device of the enclosing `wg.device` scope.
     debug_hooks: tuple[str, ...] = ()  # The names of the active `wg.debug` tools.
-    detects_nans: bool = False  # Under `wg.debug.detect_nans`, every write is an op that leaves its arguments intact.
+    detects_nans: bool = False  # True under `wg.debug.detect_nans`, where writes copy instead of overwriting arrays.
     stream: Hashable = None  # The random generator that replaces the global one, if there is one.
     axes: tuple[Axis, ...] = ()  # The enclosing mapped axes that have a name or span several ranks.
 
@@ -130,7 +130,7 @@ class Frame:
         outer_history: The source nodes of proxies whose history continues in the outer frame, with their originals.
         direct_tag: The same as `tag`, or None while reads need extra work: under `no_grad`, or if a cell is watched.
         pending_hooks: The handles of the hooks that were registered inside the transform and have not run yet.
-        possible_aliases: The cells that may be the same after a staged loop or branch, or None if there are none yet.
+        possible_aliases: The pairs of cells that may alias after a staged loop or branch, or None if there are none.
     """
 
     def __init__(self, parent: Frame | None = None, level: Level | None = None, mode: Mode | None = None) -> None:
@@ -259,7 +259,7 @@ class Frame:
         return self.recorder.node_of(self.read_with_history(cell))
 
     def is_leaf(self, cell: Cell) -> bool:
-        """Return whether `cell` requires grad by request, and not because it was computed from such a cell."""
+        """Return whether the user made `cell` require grad. A result that is computed from a leaf is not a leaf."""
         return leaf_node(self.resolve(cell), self.recorder) is not None
 
     # Writing
@@ -332,10 +332,13 @@ class Frame:
                     undo()
             raise
         finally:
-            undo_log.clear()  # The graph keeps the op, whose references to the arrays would make the next write copy.
+            undo_log.clear()  # The graph keeps the log, whose array references would force the next write to copy.
 
     def keeps_node(self, cell: Cell) -> bool:
-        """Return whether `cell` keeps its source node in an untracked write. Leaves and watched captures do."""
+        """Return whether `cell` keeps its source node in a write that records no history.
+
+        A leaf does. So does the proxy of a cell that a tape watches, until a write to the proxy records history.
+        """
         capture = self.captures.get(id(cell))
         return self.is_leaf(cell) or (capture is not None and capture.watched and not capture.tracked_write)
 
@@ -410,7 +413,7 @@ class Frame:
     # Capturing cells of outer frames
 
     def outside(self) -> Frame:
-        """Return the parent frame. A search for a cell's frame that passes the top level raises here."""
+        """Return the parent frame. Raise at the top level, which a search reaches if no frame owns the cell."""
         if self.parent is None:
             raise RuntimeError("a tensor that belongs to a running transform was used outside it, or by another thread")
         return self.parent
@@ -432,7 +435,7 @@ class Frame:
         cell = parent.resolve(cell)
         outer_node = parent.node_of(cell)
         watched = outer_node is not None and (parent.recorder.node_of(cell._value) is None or parent.keeps_node(cell))
-        # A frame under `no_grad` detaches each read itself. Its proxy needs the history all the same, because a partial
+        # A frame under `no_grad` detaches each read itself. Its proxy still needs the history, because a partial
         # write must keep the history of the other elements.
         value = parent.read(cell) if self.mode.recording else parent.read_with_history(cell)
         proxy = cell._new_proxy(convert(value), self.tag)

@@ -6,7 +6,7 @@ them with their new values. The transform treats these values as extra outputs, 
 `commit_changes` in the enclosing frame.
 
 A *capture* is the frame's record of one outside cell (the *original*), its proxy, and what was done to the proxy. A
-*leaf* is a cell that requires grad by request. The *root* of a view is the cell that holds its values.
+*leaf* is a cell that the user made require grad. The *root* of a view is the cell that holds its values.
 """
 
 from __future__ import annotations
@@ -144,7 +144,7 @@ def check_changes(frame: Frame, cells: Sequence[Cell], mutations: Sequence[Chang
 def check_no_aliased_write(
     cells: Sequence[Cell], mutations: Sequence[Change], transform: str, deduplicated: bool = False
 ) -> None:
-    """Raise if a written cell has an alias. Aliases get independent proxies, so one would miss the other's write."""
+    """Raise if a written cell has an alias. Each alias gets its own proxy, which would not see the write."""
     if (possible_aliases := thread_state.frame.possible_aliases) is not None:
         written = [root_of(cells[position]) for position, action in mutations if action in _WRITES]
         possible_aliases.check_distinct(written, list(map(root_of, cells)))

@@ -47,7 +47,7 @@ gc.callbacks.append(_collector.after_garbage_collection)
 
 
 def ones_cotangent(cell: Cell) -> Value:
-    """Return ones like `cell`, on its device so that the backward pass starts there."""
+    """Return ones with the shape, dtype and device of `cell`, so that the backward pass starts on that device."""
     shape, dtype = cell._value.shape, cell._value.dtype
     if (device := device_of(cell._value)) is CPU:
         return broadcast_scalar(shape, 1, dtype)
@@ -160,7 +160,7 @@ def backward(cell: Cell, cotangent: object, retain_graph: bool, create_graph: bo
 
 
 def _is_overwritten(frame: Frame, node: Node) -> bool:
-    """Return whether `node` is an earlier version of a tensor that retains its gradient, and so gets no `.grad`."""
+    """Return whether the owner of `node` called `retain_grad` and was then written, so `node` fills no `.grad`."""
     owner = node.metadata.owner() if node.parents and node.metadata and node.metadata.owner else None
     return isinstance(owner, Cell) and frame.node_of(owner) is not node
 
@@ -219,6 +219,7 @@ def gradients(
             raise RuntimeError(f"gradients: input {position} does not require grad; compute from wg.watch(x) instead")
         input_nodes.append(node)
     # A node that is older than all inputs cannot depend on them, unless its history continues in an outer frame.
+    # A node's `time` is its number in the order of creation.
     oldest_time = 0 if frame.outer_history else min((node.time for node in input_nodes), default=0)
     nodes = ancestors((node for node, _ in seeds), lambda node: node.time > oldest_time)
     # An input that is a proxy may also reach the outputs through tensors that were computed outside the transform.

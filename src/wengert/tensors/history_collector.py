@@ -8,8 +8,8 @@ when the program has moved on to another loop that the schedule does not suit.
 Time is measured in *work*. Recording a node is one unit of work, and a node with large values counts as several.
 
 The *recorder* is the level that builds the history. It appends each new node to the collector's `nodes`, subtracts the
-node's work from `budget`, and calls `run` when the budget is used up. The budget counts array elements, `NODE_WORK` to
-a unit of work.
+node's work from `budget`, and calls `run` when the budget is used up. The budget is in array elements, and one unit
+of work is `NODE_WORK` elements.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from wengert.utils.locks import Lock
 _TARGET_GARBAGE_BYTES = 64 << 10  # The schedule aims to let this much prunable history gather between two sweeps.
 _FULL_GC_BYTES = 16 << 20  # If more history than this survives a sweep, run Python's garbage collector.
 _MAX_WORK_PER_SWEPT_NODE = 64  # The work between two sweeps is at most this times the number of live nodes.
-_FEW_NODES = 16  # The first interval between sweeps, and the scale below which counts of nodes are too small to matter.
+_FEW_NODES = 16  # The work before the first sweep. Also a number of nodes that is too small to matter.
 _MIN_CENSUS_WORK = 256  # The least work between two censuses.
 _MIN_ESTIMATE_WORK = 2048  # The least work on large values between two estimates of the history's bytes.
 
@@ -34,7 +34,8 @@ _MIN_ESTIMATE_WORK = 2048  # The least work on large values between two estimate
 class HistoryCollector:
     """The `GraphCollector` of the top-level recorder.
 
-    It holds a weak reference to every node, because a loss that is kept in a list is no ancestor of any later result.
+    It holds a weak reference to every node, because a walk from the latest node would miss some nodes, such as an
+    earlier loss that is kept in a list.
     No local variable may hold a node while `prune` runs, or that node would count as being in use.
     """
 
@@ -46,7 +47,7 @@ class HistoryCollector:
         self._last_sweep_time = self._last_census_time = -1  # Readings of `clock`, which numbers the nodes.
         self._count_after_census = self._count_after_run = 0  # Lengths of `nodes`.
         self._work_since_census = 0.0
-        self._large_work_since_estimate = 0.0  # Only the work beyond one unit a node.
+        self._large_work_since_estimate = 0.0  # The work that large values add to the one unit of each node.
         self._smallest_estimate = 0  # The least estimate of the history's bytes since the last sweep.
         self._full_gc_threshold = _FULL_GC_BYTES
         self._warning = leak_warning.LeakWarning()  # Warns about a loop whose history grows and cannot be pruned.
@@ -113,7 +114,7 @@ class HistoryCollector:
         return self._large_work_since_estimate > _MIN_ESTIMATE_WORK + self._count_after_census / 32
 
     def _has_doubled_in_bytes(self) -> bool:
-        """Return whether the history is large and has doubled. The schedule may be meant for far smaller values."""
+        """Return whether the history is large and has doubled, as when the sweep interval was set for small arrays."""
         if not self._needs_estimate():
             return False
         size = leak_warning.estimate_bytes(self._live_nodes())
@@ -122,9 +123,10 @@ class HistoryCollector:
         return size > max(leak_warning.LIMIT / 2, 2 * self._smallest_estimate)
 
     def _has_lasting_orphan(self) -> bool:
-        """Return whether a node from between the last sweep and the last census has outlived a leaf that its op used.
+        """Return whether a node has outlived a leaf that its op used. Only nodes recorded after the last sweep and
+        before the last census count.
 
-        Only the oldest nodes are tested, because a loop whose first model is gone starts there.
+        Only the oldest nodes are tested, because they are the ones that used a loop's initial parameters.
         """
         oldest = filter(None, map(operator.call, self.nodes[:_FEW_NODES]))
         return any(self._last_sweep_time < x.time < self._last_census_time and pruning.has_lost_leaf(x) for x in oldest)

@@ -1,7 +1,7 @@
 """Warns about a loop whose history keeps growing, and cannot be pruned because it could still be differentiated.
 
-Two mistakes are recognized: a running sum such as `total += loss`, and a gradient descent loop whose first parameters
-are still in use. A *loop step* is a node that looks like one iteration of either loop.
+Two mistakes are recognized: a running sum such as `total += loss`, and a gradient descent loop whose initial
+parameters are still in use. A *loop step* is a node that looks like one iteration of either loop.
 
 A *sweep* is one of the periodic runs that prune the history, by freeing the nodes that no backward pass can use. A
 node's `time` is its number in the order of creation. An op with several results has a `MultiOutputNode`, which is the
@@ -66,7 +66,8 @@ class LeakWarning:
             return LIMIT / max(size, 1) - 1
         step_counts = _count_loop_steps(nodes)
         loop_nodes = [node for node, count in step_counts.items() if count > 1]
-        # The terms of a single forward pass all come before their sum, so only nodes after the first step are counted.
+        # Count only the nodes from the first loop step on. This leaves out a single forward pass that computes all its
+        # terms first and then adds them up.
         start_time = min((node.time for node in step_counts), default=0)
         self._loop_bytes = _bytes_held_by_loop([node for node in ancestors(loop_nodes) if node.time >= start_time])
         if self._loop_bytes < previous_bytes:  # The previous figure belonged to another loop.

@@ -1,4 +1,4 @@
-"""Marks and recognizes leaves, which are the tensors that require grad by request.
+"""Marks and recognizes leaves, which are the tensors that the user made require grad, as with `requires_grad=True`.
 
 The *owner* of a graph node is the cell whose `.grad` receives the node's cotangent. A leaf is a cell that owns a node
 without parents, which is called a *source node*. `retain_grad` makes an intermediate result the owner of its node too.
@@ -35,8 +35,8 @@ def track_as_leaf(cell: Cell, value: Value, recorder: Recorder) -> GradTracer:
 def track_as_leaf_again(cell: Cell, recorder: Recorder, frozen_leaf: tuple[Recorder, Node] | None) -> GradTracer:
     """Like `track_as_leaf`, for a cell that may have been a leaf before, with the recorder and node `frozen_leaf`.
 
-    The cell keeps its hooks. If the old node still fits, the cell gets that node back, so that gradients reach it from
-    the results that were computed before it was frozen.
+    The cell keeps its hooks. If the old node has the same recorder, shape, dtype and device, the cell gets that node
+    back, so that gradients reach the cell from the results that were computed before it was frozen.
     """
     leaf = track_as_leaf(cell, cell._value, recorder)
     if frozen_leaf is None:

@@ -1,6 +1,6 @@
 """The tensor that a Python number becomes as an argument of a transform, a loop's carry or a compiled result.
 
-Python's integers never overflow, but these have 64 bits. So integer arithmetic checks for overflow, except where a
+Python's integers never overflow, but traced ones are int64. So integer arithmetic checks for overflow, except where a
 bound on the number of bits rules it out.
 """
 
@@ -44,7 +44,7 @@ class TracedNumber(WeakScalar):
 
     @classmethod
     def of(cls, value: Value) -> Self:
-        """Return the number with a 64-bit scalar `value` of the running frame."""
+        """Return a number in the running frame that holds the 64-bit scalar `value`."""
         return cls.from_value(value, thread_state.frame.tag, operands.default_float())
 
     def __hash__(self) -> int:
@@ -81,7 +81,7 @@ class TracedNumber(WeakScalar):
         if result._value.dtype == int64:
             bits = _max_bit_length_of_result(op, a, b)
             result._max_bits = min(bits, _MAX_BITS)
-            # A result that is not traced is always checked, because that adds nothing to a compiled program.
+            # A result that is not traced is always checked, because the check runs now and not in a compiled program.
             if _needs_check(op, a, b, bits) or not isinstance(result._value, Tracer):
                 _check_matches_python(op, a, b, result._value)
         return result
@@ -129,9 +129,9 @@ def copy_bit_bound(source: object, target: Cell) -> None:
 
 
 def declare_counter_range(x: Tensor, start: object, stop: object, step: object = 1) -> None:
-    """Tell the body that is being traced that `x` is in `range(start, stop, step)`, so that slices need no clamping.
+    """Tell the loop body being traced that `x` is in `range(start, stop, step)`, so that slices need no clamping.
 
-    Only a number counts as a limit, because the body might write to a tensor.
+    A `start` or `stop` that is a mutable tensor counts as unknown, because the body might write to it.
     """
     read = thread_state.frame.read
     if type(step) is int and isinstance(body := body_of(value := read(x)), BodyInterpreter):

@@ -38,7 +38,7 @@ class DoublePrecisionArgument(NumpyArgument, NumPyTensor):
 
 def posing_as(argument: object, tensor: Cell) -> Cell:
     """Return a view of all of `tensor` that passes for an instance of the class of `argument`."""
-    if type(tensor) is NumPyScalar:  # This class answers `isinstance` as NumPy's scalars do.
+    if type(tensor) is NumPyScalar:  # This class already passes for a NumPy scalar in `isinstance`.
         return tensor
     cls = DoublePrecisionArgument if tensor._follows_numpy else NumpyArgument
     view = cast("NumpyArgument", thread_state.frame.view(tensor, ReshapeView(tensor._value.shape), cls))

@@ -1,7 +1,7 @@
 """Works out the strides that a view would have in NumPy, which decide whether NumPy's `reshape` copies.
 
-wengert can make any reshape a view. But NumPy programs write to the result of `image[:, :2].ravel()`, and rely on its
-being a copy. Strides count elements here, and a tensor that is no view is taken to be row-major.
+wengert can make any reshape a view. But NumPy programs write to the result of `image[:, :2].ravel()`, and expect
+`image` not to change. Strides count elements here, and a tensor that is not a view is taken to be row-major.
 
 A view keeps a `ViewInfo` in its `_tag`, with the tensor that it was taken from (its *base*) and the op that computes
 it. A *window* is a slice with a range or an integer for each axis.
@@ -45,7 +45,11 @@ def can_reshape_without_copy(x: Cell, shape: Shape) -> bool:
 
 
 def _typical(x: T) -> T:
-    """Let each bounded size in `x` fall just short of its greatest value, as `x[:i]` does in most steps of a loop."""
+    """Replace each bounded size in `x` by a typical value: one less than its upper bound.
+
+    A bounded size is computed inside a staged loop or branch, as the length of `a[:i]` is. In most steps of a loop,
+    such a slice is shorter than its axis.
+    """
     symbols = [symbol for symbol in symbols_of(map_sizes(x, resolve)) if symbol.is_bounded] if open_scopes else []
     values = {symbol: int(max(min(symbol.high, _LONG_AXIS) - 1, 1)) for symbol in symbols}
     return substitute_sizes(map_sizes(x, resolve), values) if values else x
@@ -85,7 +89,7 @@ def _apply(op: ViewOp, shape: Shape, strides: Strides) -> Strides | None:
 
 
 def _sliced(strides: Strides, window: Window) -> Strides:
-    """An integer in the window drops its axis."""
+    """Return the strides after slicing by `window`. An integer in the window drops its axis."""
     return [stride * part.step for stride, part in zip(strides, window, strict=True) if not isinstance(part, int)]
 
 

@@ -2,7 +2,7 @@
 
 `np.arange(3) / 3` must be float64 while `wg.arange(3) / 3` is float32, so the rules have to travel with the tensor.
 They travel as its class, which operators, methods, views and transforms pass on. Float tensors need the class too,
-because they pass it to the bools in `(x > 0) * 0.1`, whose product must be float64.
+because in `(x > 0) * 0.1` the bools get their class from `x`, and the product must be float64.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class NumPyTensor(Tensor):
 
     def _unary(self, op: Elementwise) -> Tensor:
         needs_floats = "i" not in op.input_kinds and not is_inexact(self._value.dtype)
-        # NumPy picks the same float for the integers in every function of floats, so `exp` can stand for all of them.
+        # All of NumPy's float functions convert integers to the same float dtype, so `exp` can stand for any of them.
         return _with_numpy_class(unary(op, cast_for_ufunc(np.exp, [self])[0] if needs_floats else self))
 
     def _infix(self, op: Elementwise, a: object, b: object) -> Tensor:
@@ -125,8 +125,8 @@ def _apparent_class(x: NumPyScalar) -> type:
 class NumPyScalar(NumPyTensor):
     """The counterpart of `np.float64` and NumPy's other scalars, which is immutable and hashes by its value.
 
-    NumPy programs rely on both: `best = total` must not follow a later `total += 1`, and `counts[labels[i]]` must find
-    its key.
+    NumPy programs rely on both: after `best = total`, a later `total += 1` must not change `best`, and the dict lookup
+    `counts[labels[i]]` must find its key.
     """
 
     __slots__ = ()
@@ -198,8 +198,8 @@ def plain_class_of(x: Cell) -> type[Tensor]:
 def class_for_argument(x: object) -> type[Tensor]:
     """Return the class of the tensor that a transform's function gets in place of the argument `x`.
 
-    The function should compute what it computes on `x` itself, so NumPy's double precision keeps NumPy's rules. Other
-    dtypes get wengert's rules, because a batch of images or labels must not widen a float32 model.
+    The function should give the same result as without the transform, so float64 and complex128 NumPy data keep NumPy's
+    rules. Other dtypes get wengert's rules, because a batch of images or labels must not widen a float32 model.
     """
     if not isinstance(x, np.ndarray | np.generic) or real_of(x.dtype) != float64:
         return Tensor
@@ -264,7 +264,7 @@ def ufunc_dtypes(ufunc: np.ufunc, *types: OperandType) -> tuple[DType, ...]:
 
 
 def cast_all(args: Sequence[object], dtypes: Sequence[DType], caller: str) -> list[Tensor]:
-    """Return `args` as tensors of the given dtypes on one device. A tensor that has its dtype is returned as it is."""
+    """Return `args` as tensors of the given dtypes on one device. A tensor that needs no cast is returned as is."""
     tensors = []
     for x, dtype in zip(args, dtypes, strict=False):
         if isinstance(x, Tensor) and x._weak_dtype is None and x._value.dtype is dtype:

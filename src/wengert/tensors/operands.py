@@ -258,7 +258,7 @@ def to_inexact_value(x: object, caller: str) -> Value:
 
 def promote_and_apply(op: Elementwise, operands: Sequence[object], in_64_bits: bool = False) -> Value:
     """Promote operands of any kind, and apply `op`. With `in_64_bits`, compute as Python does with its numbers."""
-    # `input_kinds` has NumPy's letters for the dtypes that the op accepts. An op on floats only converts integers.
+    # `input_kinds` has NumPy's letters for the dtypes that the op accepts. A float-only op gets integers as floats.
     dtype = result_dtype(op.name, operands, inexact="f" in op.input_kinds and "i" not in op.input_kinds)
     if op.input_kinds == BOOLS:
         dtype = bool_
@@ -302,7 +302,7 @@ def _promote_for_comparison(dtype: DType, operands: Sequence[object], caller: st
     number = numbers[0]
     if np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         return dtype, operands
-    infinity = math.inf if number > 0 else -math.inf  # It compares with every element as the number does.
+    infinity = math.inf if number > 0 else -math.inf  # Against any element, it compares as `number` does.
     return dtypes.float32, [infinity if x is number else x for x in operands]
 
 

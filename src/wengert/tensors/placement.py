@@ -55,7 +55,7 @@ def common_device(caller: str, operands: Iterable[object]) -> Device | None:
 
 
 def place(value: Value, device: Device | None = None) -> Value:
-    """Put a value that the library has made on the device where it belongs. This is the one rule for that.
+    """Move a value that wengert has created to the device where it belongs. All such values follow this rule.
 
     `device` is the device of the tensors that the value was made for, if there are any. Otherwise the value goes to the
     device of the enclosing `wg.device` scope, or stays where it is. Inside a trace nothing moves, because the value
@@ -68,7 +68,7 @@ def place(value: Value, device: Device | None = None) -> Value:
 
 
 def place_as_requested(value: Value, device: DeviceLike, caller: str) -> Value:
-    """Like `place`, for the `device` argument of a creation function. A trace refuses any device but its own."""
+    """Like `place`, for the `device` argument of a creation function. Inside a trace, another device raises."""
     if device is None:
         return place(value)
     target, mode = as_device(device, caller), thread_state.frame.mode

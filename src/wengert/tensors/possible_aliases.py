@@ -2,8 +2,8 @@
 
 After `y = a if c else b` with a traced `c`, `y` is a new tensor, whereas Python would make it `a` or `b` itself. Only a
 write can tell the difference. So a write to `y` makes `a` and `b` *outdated*, and a write to one of those outdates `y`.
-Most outdated tensors are never used again. A use raises `AliasConflict`, and the code is then traced again, with Python
-running the statement that caused the doubt.
+Most outdated tensors are never used again. A use raises `AliasConflict`. The code is then traced again, and Python runs
+the statement that made the possible aliases (here the conditional expression) instead of staging it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Outdated(Suspension):
 
 
 class PossibleAliases:
-    """The pairs of cells of one frame that may be the same. All cells here hold their own values, and are no views.
+    """The pairs of cells of one frame that may be the same tensor. None of these cells is a view.
 
     Attributes:
         protected: The ids of the cells that cannot be outdated, because they stand for tensors outside the frame, whose
@@ -43,7 +43,8 @@ class PossibleAliases:
 
     def __init__(self, protected: Container[object]) -> None:
         self.protected = protected
-        # By the id of a cell: a reference that removes the entry, and the cell's possible aliases with their causes.
+        # By the id of a cell: a weak reference that removes the entry when the cell dies, and the cell's possible
+        # aliases, each with the statement that made it one.
         self._entries: dict[int, tuple[weakref.ref[Cell], list[tuple[weakref.ref[Cell], Hashable]]]] = {}
 
     def _pairs(self, cell: Cell) -> Iterator[tuple[Cell, Hashable]]:
@@ -63,7 +64,7 @@ class PossibleAliases:
             entries[key][1].append((weakref.ref(other), statement))
 
     def check_distinct(self, written: Sequence[Cell], used: Sequence[Cell]) -> None:
-        """Raise if a function has written to one cell, and used another that may be the same, as separate inputs."""
+        """Raise if a cell that a function has `written` may alias another cell that the function has `used`."""
         used_ids = set(map(id, used))
         for cell in written:
             for other, statement in self._pairs(cell):

@@ -1,9 +1,9 @@
 """Drops the parts of the top-level history that no backward pass can use.
 
 A gradient can be requested only for an *exposed* node: a node that has hooks, or that something other than its children
-refers to, such as a tensor, a view, a tape or a running pass. Reference counts tell which nodes are exposed, so an
-unknown holder errs on the side of keeping. A node's *frontier* is the set of the nearest exposed nodes on all paths
-through its ancestors. There are two rules:
+refers to, such as a tensor, a view, a tape or a running pass. Reference counts tell which nodes are exposed, so any
+other reference keeps a node too. A node's *frontier* is the set of its nearest exposed ancestors: follow each path
+through its parents up to the first exposed node. There are two rules:
 
 - A node with an empty frontier is an *orphan*. No gradient behind it can be requested, so it drops its ancestors.
 - A node is *blocked* if every path to its frontier crosses a node whose saved values were freed. Any pass along those
@@ -34,7 +34,7 @@ _MAX_FRONTIER_SIZE = 1024
 
 
 def is_intact(nodes: list[Node]) -> bool:
-    """Return whether no node is freed and all sources are live leaves. This quick test rules out any pruning."""
+    """Return whether no node is freed and all sources are live leaves. If so, there is nothing to prune."""
     if None in map(attrgetter("saved"), nodes):
         return False
     parents = set(_parents_of(nodes)).difference(nodes)

@@ -49,7 +49,7 @@ def _type_and_range(x: object) -> Hashable:
 
 
 class NumberRef(NamedTuple):
-    """Refers to an argument or an earlier result. A `NumberGuards` numbers both in the order of their creation."""
+    """Refers to an argument or an earlier result. `position` counts both kinds in the order of their creation."""
 
     position: int
 
@@ -147,7 +147,7 @@ def _result_or_error(function: Function, args: Sequence[object]) -> object:
 
 
 def _is_called_by_user() -> bool:
-    """Return whether code outside wengert called the method that calls this. To wengert, the number is a tensor."""
+    """Return whether code outside wengert called this function's caller. To wengert, the number is a tensor."""
     return package_of(module_of(sys._getframe(2))) != "wengert"
 
 
@@ -167,7 +167,7 @@ class PythonNumber(TracedNumber):
         return number
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a `TracedNumber`, which has no guards, because they cannot replay arithmetic in an inner transform."""
+        """Return a plain `TracedNumber`, because the guards cannot replay the arithmetic of an inner transform."""
         return cast("Self", TracedNumber.from_value(value, tag, self._weak_dtype))
 
     def _is_live(self) -> bool:
@@ -281,7 +281,7 @@ def _stage(op: Elementwise, args: Sequence[object], result_type: type) -> Value:
 
 
 def _define_special_method(name: str, function: Function, op: Elementwise, is_reflected: bool = False) -> None:
-    """Give `PythonNumber` the special method `name`. Unless all operands are Python numbers, it acts as a tensor's."""
+    """Give `PythonNumber` the special method `name`. With a tensor operand, it defers to `TracedNumber`."""
 
     def method(self: PythonNumber, *others: object) -> object:
         if _is_called_by_user() and self._is_live() and all(map(self._is_number_of_same_trace, others)):

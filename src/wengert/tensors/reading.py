@@ -112,7 +112,7 @@ def is_traced(cell: Cell) -> bool:
 def static_values(cell: Cell, caller: str, remedy: str = "use wg.where instead") -> np.ndarray:
     """Return the values of `cell`, for a function whose result's shape depends on them.
 
-    Inside a trace, a single number is read and guarded, so that another value traces again. A larger array must be
+    Inside a trace, a single number is read and guarded, so that a new value is retraced. A larger array must be
     computable from constants.
     """
     value = strip_closed_tracers(thread_state.frame.read_with_history(cell))

@@ -38,7 +38,7 @@ class ReadOnlyTensor(Tensor):
         return cls._new(detached(frame.read_with_history(x)), frame.tag)
 
     def _new_proxy(self, value: Value, tag: FrameTag) -> Self:
-        """Return a writable tensor. If a transform's function writes to it, copying that write back here raises."""
+        """Return a writable tensor. A write to it raises later, when the transform commits the write."""
         return cast("Self", Tensor._new(value, tag))
 
 
@@ -95,7 +95,7 @@ def state_key(steps: Sequence[str]) -> str:
 
 
 def as_state(state: Mapping[str, object], caller: str) -> dict[str, Tensor]:
-    """Return the values of a state that a user has passed as detached tensors."""
+    """Convert the values of a user's `state` to detached tensors."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{caller}: expected a dict of tensors by name, not {type(state).__name__}")
     for name, value in state.items():

@@ -39,7 +39,7 @@ def require(condition: object, message: str, given: object) -> None:
 
 
 def is_constant_zero(x: object) -> bool:
-    """Return whether a term that is scaled by `x` can be skipped. A tensor may be 0 and still have a derivative."""
+    """Return whether a term that is scaled by `x` can be skipped. Never for a tensor, which may need a gradient."""
     return not isinstance(x, Cell) and x == 0
 
 

@@ -1,4 +1,7 @@
-"""Decides which writes become a `ViewUpdate`, which costs only the size of the write, forward and backward."""
+"""Decides which eager writes, such as `x[i] = y`, are done by a single `ViewUpdate` op.
+
+That op can overwrite the array in place, so its forward and backward costs depend only on the size of the written part.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ def is_small_eager_write(root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: 
 
     Args:
         root: The cell that holds the values.
-        path: The bases and view ops, from the written elements up to `root`.
+        path: The pairs of a base and the view op that is applied to it, from the written elements up to `root`.
         part: The new values of those elements.
         watched: The ids of the cells that a tape watches.
     """
@@ -51,7 +54,11 @@ def _selects_distinct_elements(op: ViewOp) -> bool:
 
 
 def _can_skip(view: Cell) -> bool:
-    """Return whether a write may leave `view` out of the graph: it cuts no history, and its node has no hooks."""
+    """Return whether a write through `view` can be recorded on the root alone, without a graph node for `view`.
+
+    It cannot if the view was taken under `no_grad`, and so must stop gradients, or if the view's node has metadata,
+    such as hooks.
+    """
     view_info = view._tag
     assert isinstance(view_info, ViewInfo)
     return view_info.recording and (view_info.node is None or view_info.node.metadata is None)

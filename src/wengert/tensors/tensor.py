@@ -4,7 +4,7 @@ The mixins in `methods/` supply the methods that can be written without naming `
 
 A tensor's `_tag` names the frame that it belongs to. If that is the running frame's `direct_tag`, an op may use
 `_value` without calling `frame.read`. `_follows_numpy` is true for the tensors of `wengert.numpy`, which promote dtypes
-as NumPy does. A *leaf* is a tensor that requires grad by request, and not because it was computed from one that does.
+as NumPy does. A *leaf* is a tensor that the user made require grad, as opposed to a result computed from one.
 """
 
 from __future__ import annotations
@@ -255,7 +255,7 @@ class Tensor(
             return self._view(selected)
         if (shared := reading.shared_values(self)) is None:
             return self._wrap(selected.get(to_value(self, "index")))
-        # Reading memory that another library shares copies it, so select first and copy only the result.
+        # A normal read would copy all of the memory that another library shares. So select first, and copy the result.
         value = selected.get(shared)
         return self._wrap(value.copy() if isinstance(value, np.ndarray) else value)
 
@@ -392,7 +392,7 @@ class WeakScalar(Tensor):
 
     @classmethod
     def from_value(cls, value: Value, tag: FrameTag, default_float: DType) -> Self:
-        """Return a weak scalar with a 64-bit `value`. A float shows `default_float` as its dtype."""
+        """Return a weak scalar with a 64-bit `value`. If it is a float, its `.dtype` is `default_float`."""
         number = cls._new(value, tag)
         number._weak_dtype = dtypes.promote_weak(None, value.dtype, dtypes.real_of(default_float))
         return number

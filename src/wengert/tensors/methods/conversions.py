@@ -30,7 +30,7 @@ class ConversionMethods(Cell):
         return reading.to_numpy(self)
 
     def item(self) -> float:
-        """Return the only element as a Python number, without history. Under `jit`, a new value traces again.
+        """Return the only element as a Python number, without history. `jit` retraces for each new value.
 
         >>> wg.tensor([2.5]).item()
         2.5

@@ -1,7 +1,7 @@
 """The methods that return a copy of a tensor, perhaps in another dtype or shape. Gradients flow back through each.
 
-Values are immutable, so a copy need not move any data. It applies the identity op `positive`, which gives it its own
-node in the autograd graph.
+Values are immutable, so a copy need not move any data. Each method applies the identity op `positive`, which gives the
+copy its own node in the autograd graph.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class CopyMethods(Cell, Generic[TensorT]):
         return cast("TensorT", self._new_like(ew.positive(frame.read(self)), frame.tag))
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> TensorT:
-        """Return a copy in another dtype. With `copy=False`, a tensor that has the dtype is returned as it is.
+        """Return a copy in another dtype. With `copy=False`, return this tensor if it already has that dtype.
 
         >>> wg.tensor([1.7, -1.7]).astype(wg.int32)
         Tensor([ 1, -1], dtype=int32)

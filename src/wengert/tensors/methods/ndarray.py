@@ -1,7 +1,7 @@
 """The methods of NumPy's `ndarray` that are short for a function of `wengert.numpy`, such as `x.cumsum()`.
 
-That package lies in a higher layer, so the methods reach it by name, and it is loaded on first use.
-`_follows_numpy` is true for the tensors that it returns, which promote dtypes as NumPy does.
+That package lies in a higher layer, so the methods look up its functions by name, and import it on first use.
+`_follows_numpy` is true for the tensors that the package returns, which promote dtypes as NumPy does.
 """
 
 from __future__ import annotations

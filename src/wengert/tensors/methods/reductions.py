@@ -19,7 +19,7 @@ from wengert.utils.habit_hooks import check_keywords
 
 
 class NumPyOptions(TypedDict, total=False):
-    """The rarer arguments of NumPy's reductions. A method that is given one calls the function in `wengert.numpy`."""
+    """The rarer arguments of NumPy's reductions. Given any of them, a method defers to `wengert.numpy`."""
 
     out: Out
     initial: ArrayLike
@@ -167,7 +167,7 @@ class ReductionMethods(NDArrayMethods[TensorT]):
 
 
 def _one_of(correction: float, ddof: float, caller: str) -> float:
-    """Return whichever of the two names of the same argument was given."""
+    """Return whichever of `correction` and `ddof` was given. They are two names for the same argument."""
     if is_constant_zero(ddof):
         return correction
     if not is_constant_zero(correction):

@@ -70,8 +70,8 @@ class ViewMethods(Cell, Generic[TensorT]):
         if given is None:
             return self.T
         order = as_axes(given, self.ndim, "transpose", "axes")
-        # On a matrix, PyTorch's `transpose(0, 1)` would silently do nothing here. Only a tensor from
-        # `wengert.numpy` (`_follows_numpy`) is trusted to mean that.
+        # On a matrix, `transpose(0, 1)` swaps the axes in PyTorch, but changes nothing in NumPy. So it raises, unless
+        # the tensor comes from `wengert.numpy` (`_follows_numpy`).
         looks_like_swap = len(axes) == 2 and (self.ndim != 2 or (order == (0, 1) and not self._follows_numpy))
         if looks_like_swap or len(order) != self.ndim:
             remedy = f"to exchange two axes, write x.swapaxes{axes}" if looks_like_swap else "name each axis once"

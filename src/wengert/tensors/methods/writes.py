@@ -34,7 +34,7 @@ class WriteMethods(AutogradMethods[TensorT]):
         frame = thread_state.frame
         parts = operands.to_index(index)
         mask = parts[0] if len(parts) == 1 and isinstance(parts[0], Tracer) and parts[0].dtype.kind == "b" else None
-        # A traced mask selects an unknown number of elements. It can be written if all of them get the same value.
+        # A traced mask selects an unknown number of elements. The write works if all of them get the same value.
         selected = (
             MaskedAssignment(self.shape, mask)
             if mask is not None and mask.ndim + _ndim(value) <= self.ndim

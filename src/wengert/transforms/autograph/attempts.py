@@ -1,4 +1,9 @@
-"""An attempt to stage a statement, which changes nothing if it fails, and the tracing of its blocks."""
+"""Tries to stage a loop or an `if` statement by tracing its blocks. An attempt that fails changes nothing.
+
+A *site* identifies a statement in the user's code. `plan` is the `ControlPlan`, which records what earlier attempts
+found out about each statement. A *template* is the value of a variable with a `Slot` in place of each tensor or number
+that the staged op computes (see `variables.py`).
+"""
 
 from __future__ import annotations
 
@@ -42,11 +47,11 @@ MAX_FAILURES = 3  # A statement is left to Python after this many failures in a 
 
 
 class NotWorthStagingError(Exception):
-    """Python can run the statement just as well, so that the user need not be told."""
+    """Python can run the statement just as well, so it is left unstaged without a report to the user."""
 
 
 class _AliasedWriteError(Exception):
-    """A block writes to a tensor that it also reaches through a view from outside."""
+    """A block writes to a tensor that it also reaches through a view that was taken outside the block."""
 
 
 def is_traced(x: object) -> bool:
@@ -62,7 +67,7 @@ def can_guard(x: Tensor) -> bool:
 
 
 def require_python(reason: str) -> None:
-    """Give up the staged statements around the running code, if there are any."""
+    """Raise if the running code is inside statements that are being staged, so that Python runs them instead."""
     if current_plan().staging:
         raise UnstageableError(reason)
 
@@ -80,7 +85,7 @@ class Attempt:
     Attributes:
         variables: The variables of the statement.
         python_state: The objects that the blocks can reach, as they were before the attempt.
-        recomputes_views: Whether blocks compute the views from outside anew, so that they see writes to the bases.
+        recomputes_views: Whether a block recomputes each view that was taken outside it, to see writes to its base.
     """
 
     python_state: PythonState
@@ -97,7 +102,8 @@ class Attempt:
         `is_optional` says that Python could run the statement without reading a traced value.
         """
         plan, site = self._plan, self.site
-        # What has failed for some types of the variables may work for others, or with fewer traced counters around it.
+        # Count failures separately by the types of the variables and by the depth of staged statements around this one.
+        # Staging may fail for some types and work for others, or work once an outer loop's counter is not traced.
         key = site, len(plan.staging), is_optional, *map(type, self.values_in_reach())
         failures, reason = plan.failures.get(key, (0, None))
         if plan.open_tries:
@@ -127,7 +133,7 @@ class Attempt:
         return list(map(cell_contents, [*cells, *self.variables.cells.values()]))
 
     def _run_until_settled(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T]:
-        """Call `stage`, and again whenever it has found out how to avoid a problem with aliases."""
+        """Call `stage`, and retry after each problem with aliases that recomputing views or staging less can avoid."""
         plan = self._plan
         if self.site in plan.staging:
             raise UnstageableError("it is recursive")
@@ -140,7 +146,8 @@ class Attempt:
                 except _AliasedWriteError:
                     self.recomputes_views = True
                 except AliasConflict as conflict:
-                    # If a second try meets the same conflict, the statement lies before this one, in an enclosing try.
+                    # The same conflict again means that its statement ran before this one, so a retry here cannot help.
+                    # An enclosing attempt, or the whole trace, has to start over.
                     if conflict.statement in plan.python_only:
                         raise
                     plan.note_alias_conflict(conflict)
@@ -150,7 +157,7 @@ class Attempt:
             plan.staging.pop()
 
     def roll_back(self) -> str | None:
-        """Restore the variables and Python's objects. Describe a change to the latter, if there was one."""
+        """Restore the variables and the Python objects. Return a description of a change to an object, or None."""
         self.variables.assign(self._saved)
         return self.python_state.restore()
 
@@ -185,11 +192,12 @@ class TracedBlock:
     """A block that has been traced once. `run` takes a tensor for each of `examples`, and returns the outputs.
 
     Attributes:
-        body: Its program, which returns every tensor in `outputs`.
-        outputs: The values that the variables had at its end.
+        body: The traced program, which returns every tensor in `outputs`.
+        outputs: The values that the variables had at the end of the block.
         arguments: The tensors that `run` was given.
-        outdated: The cells from outside that it leaves outdated (see `possible_aliases.py`), each with the cause.
-        written: The positions of the arguments that it may write to.
+        outdated: The outside cells that may have missed a write of the block to a possible alias (see
+            `possible_aliases.py`), each with the statement that made the alias.
+        written: The positions of the arguments that the block may write to.
     """
 
     def __init__(self, attempt: Attempt, run: Callable[[list[Tensor]], Values], examples: Sequence[Tensor]) -> None:
@@ -209,7 +217,9 @@ class TracedBlock:
     def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
         frame, old_values = thread_state.frame, [x._value for x in arguments]
         cast("GuardingInterpreter", frame.level).on_check = current_plan().note_check
-        if not arguments:  # A branch runs once, so it may outdate a cell from outside. A loop would use the cell again.
+        # A block without arguments is a branch. It runs once, so it may leave an outside cell outdated. A loop must
+        # not, because its next step would use the cell again.
+        if not arguments:
             frame.possible_aliases = PossibleAliases(protected=())
         self.arguments, self.outputs = arguments, self._run(arguments)
         self.written = {

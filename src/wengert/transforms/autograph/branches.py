@@ -1,4 +1,7 @@
-"""Stages `if` statements and conditional expressions, or lets Python take the branch."""
+"""Stages `if` statements and conditional expressions, or lets Python take the branch.
+
+To *stage* a statement is to trace both its blocks and apply a branch op. A *site* identifies it in the user's code.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,11 @@ def read_condition(site: Hashable, condition: Condition) -> bool:
 def run_branch(
     variables: Variables, condition: Condition, then: Block, otherwise: Block, *reachable: Callable[..., object]
 ) -> object:
-    """Run one of two blocks, and return its value. `reachable` has the user's code, if the blocks hide it."""
+    """Run one of two blocks, and return its value.
+
+    If a block only wraps a function of the user's, pass that function in `reachable`. Its closure is then searched,
+    instead of the blocks' closures, for the Python objects that the statement may change.
+    """
     if not isinstance(condition, bool):
         stage = partial(_stage, condition=condition, blocks=(then, otherwise))
         if (commit := Attempt(variables, reachable or (then, otherwise)).run(stage)) is not None:
@@ -143,14 +150,20 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
 
 
 def _check_containers_are_new(name: str, first: TracedBlock, second: TracedBlock) -> None:
-    """A list from outside cannot be merged with another list, because a later change must reach the right one."""
+    """Raise if the blocks give `name` different lists or dicts, unless the blocks have created them.
+
+    The merged value would be a new container, so a later change to it would not reach the one from outside.
+    """
     found = [{id(x) for x in walk(block.outputs[name]) if is_mutable_container(x)} for block in (first, second)]
     if found[0] - first.new_containers != found[1] - second.new_containers:
         raise UnstageableError("it chooses between containers")
 
 
 def _is_cheap_and_safe(program: Program) -> bool:
-    """Return whether the program may run even if its branch is not taken. Floats are left out for their derivatives."""
+    """Return whether the program may run even if its branch is not taken, so that `where` can select the result.
+
+    Float ops do not qualify, because the derivative of the branch that is not taken might be NaN.
+    """
     equations = [x for x in program.equations if x.op is not ew.positive]
     return len(equations) <= _MAX_SPECULATED_OPS and all(
         isinstance(op, pointwise.Elementwise | pointwise.Cast)
@@ -161,8 +174,8 @@ def _is_cheap_and_safe(program: Program) -> bool:
 
 
 def _replace_by_check(error: Exception, is_taken: Tensor, other_block: Block) -> Commit[object]:
-    """Stage a branch that raises `error` as a check. The other block can then run unconditionally."""
-    if can_guard(is_taken):  # Python then raises the very exception, with its traceback.
+    """Replace a block that raises `error` by a run-time check. The other block can then run unconditionally."""
+    if can_guard(is_taken):  # With a guard instead, Python raises the original exception, with its traceback.
         raise NotWorthStagingError
     has_own_constructor = isinstance(inspect.getattr_static(type(error), "__init__"), FunctionType)
     if has_own_constructor or [type(x) for x in error.args] not in ([], [str]):
@@ -183,8 +196,8 @@ def link_aliases(
 ) -> None:
     """Record what the results of a statement may share their elements with.
 
-    For each of `leaves`, `sources` has the cells from before the statement that it may be, and the tensors from inside
-    the statement, which tell whether two results may be the same.
+    `leaves` are the results. For each result, `sources` has a pair: the cells from before the statement that the result
+    may be, and the tensors from inside the statement that it may be. Two results with a source in common may alias.
     """
     results = [
         (cast("Cell", leaf), list(outside), set(map(id, [*outside, *inside])))

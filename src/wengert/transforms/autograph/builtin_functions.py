@@ -1,4 +1,4 @@
-"""The forms of Python's builtins, and of `math`'s functions, that take traced values and give Python's results."""
+"""Versions of Python's builtins, and of `math`'s functions, that take traced values and give Python's results."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Function = Callable[..., object]
 
 
 def as_python(x: object) -> object:
-    """Return a traced number as the Python number that it stands for, which needs a guard. Other objects stay."""
+    """Return a traced number as the Python number that it stands for, with a guard. Return others as they are."""
     return x.item() if isinstance(x, TracedNumber) else pin(x)
 
 
@@ -48,7 +48,7 @@ def _value(x: object, dtype: DType = float64) -> Value:
 
 
 def _to_int(x: Tensor, function: Function = int, rounding: Callable[[Value], Value] = ew.trunc) -> object:
-    """Return `function(x)` in 64 bits. If those are too few, `jit` traces again, and Python computes the integer."""
+    """Return `function(x)` as an int64. If it overflows, `jit` traces again, and Python computes the integer."""
     plan = current_plan()
     if plan.unrolling_reason and can_guard(x):
         return function(x.item())
@@ -63,7 +63,8 @@ def _to_int(x: Tensor, function: Function = int, rounding: Callable[[Value], Val
 
 
 def _int(*args: object, **options: object) -> object:
-    # `int(n)` is the way to ask for the real value of an argument, and inside a loop that value can still be guarded.
+    # Users write `int(n)` to get the concrete value of an int argument of a jitted function. So that call returns a
+    # Python int and guards its value, which works even inside a staged loop.
     is_traced_form = len(args) == 1 and not options and _is_traced_real(args[0])
     if not is_traced_form or (type(args[0]) is PythonNumber and args[0]._value.dtype == int64):
         return cast("Function", int)(*args, **options)
@@ -76,7 +77,8 @@ def _float(x: object = 0.0, /) -> object:
     if not is_traced(x):
         conversion_checks.check_outside_transforms(x, "float()")
         return float(x.item())
-    # In eager code, `float` drops the history for `backward`, and raises inside `grad`, where it can now be exact.
+    # As in eager code, `float` drops the history for `backward`. Inside `grad`, where the eager `float` raises, the
+    # traced number keeps its derivative.
     return TracedNumber.of(_value(x) if thread_state.frame.mode.differentiator else detached(_value(x)))
 
 
@@ -156,7 +158,7 @@ def _all(iterable: Iterable[object], /) -> object:
 
 
 def _is_plain_operand(x: object) -> bool:
-    """Return whether the truth of `x` may be taken even if Python would stop before `x`."""
+    """Return whether `bool(x)` is safe to evaluate even where Python's short-circuiting would skip `x`."""
     return type(x) in (bool, int, float) or (isinstance(x, Tensor) and not x.shape)
 
 

@@ -91,7 +91,7 @@ def callee(f: Function) -> Function:
 
 
 def _is_users(f: FunctionType) -> bool:
-    """The package of a function that was given to `autograph` counts as the user's, even if it is installed."""
+    """Return whether `f` is user code. That includes an installed package whose function was given to `autograph`."""
     module = f.__globals__.get("__name__")
     if not is_library(module) or f.__code__.co_filename.startswith("<doctest "):
         return True
@@ -111,7 +111,7 @@ def _convert(f: FunctionType) -> FunctionType:
                 warn(f"autograph: {statement} runs as plain Python, because {error}")
         return f
     for frame in tracing_frames():
-        frame.stager.loop_detector = None  # A loop that is unrolled all the same gives a warning of its own.
+        frame.stager.loop_detector = None  # autograph has its own warning for the loops that it must unroll.
         frame.assumptions.note_stand_in(f, converted.__code__)
     return converted
 
@@ -121,7 +121,10 @@ def _has_loop(f: FunctionType) -> bool:
 
 
 def _library_callee(f: FunctionType) -> Function:
-    """Let the conversion reach the user's functions that one of wengert's transforms takes or has taken."""
+    """Return the function to call in place of the library function `f`, so that user code behind it is converted too.
+
+    For a transform such as `grad`, that is its function argument. For a result such as `grad(g)`, it is `g`.
+    """
     if package_of(f.__globals__.get("__name__")) != "wengert":
         return f
     inner = inspect.unwrap(f)

@@ -1,7 +1,10 @@
 """Stages a loop: finds its carry, traces its step, and applies a `Scan` or a `Loop`.
 
-A variable is carried by value if the step rebinds it. A tensor that the step only writes to keeps its identity, and is
-carried as a part of the body's state (see `bodies.py`).
+A *step* is one iteration. A variable is carried by value if the step rebinds it. A tensor that the step only writes to
+keeps its identity, and is carried as a part of the body's state (see `transforms/bodies.py`).
+
+A *template* is the value of a variable with a `Slot` in place of each tensor or number that is carried by value (see
+`variables.py`).
 """
 
 from __future__ import annotations
@@ -49,14 +52,14 @@ from wengert.transforms.bodies import State, StateLayout
 from wengert.transforms.jit.control_plan import current_plan
 
 _MAX_PYTHON_STEPS = 10_000  # Python runs a loop of up to this many steps itself if no tensor is involved.
-_MAX_PERIOD = 4  # The most steps that are traced as one, so that the arrays of a swap return to their own names.
+_MAX_PERIOD = 4  # The most steps that are traced as one. Two steps of the swap `a, b = b, a` restore both names.
 
 
 class StagedLoop:
     """An attempt to stage a loop.
 
     Args:
-        attempt: The attempt.
+        attempt: Holds the loop's variables, and restores them if staging fails.
         step: Takes an item, runs the loop's block, and returns whether the loop goes on.
         condition: Whether the loop takes a first step.
         steps: The counter of a `for` loop, or None for a `while` loop.
@@ -64,7 +67,7 @@ class StagedLoop:
     Attributes:
         initial: The values of the variables before the loop.
         inputs: The templates of the variables that a step may read.
-        templates: The templates of all variables that the loop hands on, starting with `inputs`.
+        templates: The templates of all variables that the loop carries, starting with `inputs`.
     """
 
     templates: Values
@@ -77,7 +80,7 @@ class StagedLoop:
         site, is_exiting = self.site, type(self.variables.exit) is not int
         self.trip_count = None if steps is None or site.may_stop_early else steps.static_count
         read = [x for x in site.outputs if x in site.live_in_step and x not in (EXIT, RESULT)]
-        # If a first step is certain, the other variables will all be assigned before they are read.
+        # If a first step is certain, the variables outside `read` will all be assigned before they are read.
         live = read if condition is True else site.live_before if is_exiting else site.live_after[RUNNING]
         self.initial = self.variables.values(live)
         self.inputs = {name: self._first_guess(name, self.initial[name]) for name in read}
@@ -106,7 +109,7 @@ class StagedLoop:
         aliases = _CarryAliases(block, self.templates, leaves, len(slots_in(self.inputs)), self.condition is True)
         slots = slots_in(self.templates)
         layout, results, carried = self._apply(block, [x.to_value(leaf) for x, leaf in zip(slots, leaves, strict=True)])
-        # A number that the step hands on unchanged stays the Python number that it is.
+        # A Python number that the step does not change stays a Python number after the loop, and is not traced.
         given = block.arguments[1:]
         is_unchanged = [x is y and not is_mutable(x) for x, y in zip(given, block.leaves(self.inputs), strict=True)]
 
@@ -151,7 +154,7 @@ class StagedLoop:
         """Trace the step until the values that come out fit the templates of those that go in.
 
         An enclosing loop may trace this loop several times too. Starting from the types that were found the last time
-        keeps the number of traces from doubling with each level.
+        keeps the number of traces from doubling with each level of nesting.
         """
         known_types, key = current_plan().carry_types, (self.site, *map(_type_key, self.attempt.values_in_reach()))
         self.inputs |= known_types.get(key, {})
@@ -162,7 +165,7 @@ class StagedLoop:
             for name, template in self.inputs.items():
                 old, given, new = self.initial[name], self.given[name], block.outputs[name]
                 if new is given and is_mutable(old) and template is not old and name not in kept:
-                    kept.add(name)  # The tensor keeps its name, so it can be written to in place.
+                    kept.add(name)  # The variable still holds the same tensor, so the step can write to it in place.
                     changed[name] = old
                 elif (merged := merge(template, new, name)) is not template:
                     changed[name] = merged
@@ -286,7 +289,8 @@ def _type_key(x: object) -> object:
 class _CarryAliases:
     """Works out which slots may share their elements with each other or with tensors from outside, in any step.
 
-    A slot is a copy, which is right only if no write in the loop can reveal that. Otherwise this raises.
+    The staged loop copies tensors into its slots, where Python would only bind another name. The constructor raises if
+    a write in the loop could reveal the difference.
     """
 
     def __init__(
