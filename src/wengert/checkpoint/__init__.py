@@ -6,7 +6,7 @@ from typing import NoReturn
 
 
 class _CheckpointPackage(ModuleType):
-    """Once this package is imported, it is what a user of `jax.checkpoint` finds as `wg.checkpoint`."""
+    """The class of this package. It points a user who calls `wg.checkpoint(f)`, as in JAX, to `wg.remat`."""
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("wg.checkpoint is not a function; to recompute `f` in the backward pass, write `wg.remat(f)`")

@@ -36,7 +36,7 @@ def _encode_tree(data: object, path: tuple[object, ...], arrays: dict[str, np.nd
     """Return the JSON encoding of `data`, the subtree at `path`, and add its arrays to `arrays` under unique names."""
     name = ".".join(map(str, path)) if path else "tensor"
     if isinstance(data, Tensor | np.ndarray | np.generic) and not isinstance(data, str):
-        name = name.encode(errors="backslashreplace").decode()  # a file name as a key may hold lone surrogates
+        name = name.encode(errors="backslashreplace").decode()  # a key may be a file name with lone surrogates
         while name in arrays or name == "__metadata__":  # safetensors reserves that name
             name += "'"
         arrays[name] = as_tensor(data, f"save: {name}").numpy()
@@ -71,7 +71,7 @@ def _is_dict_item(x: object) -> bool:
 
 
 def _decode_tree(node: object, unused: dict[str, Tensor], depth: int, path: Path) -> object:
-    """Return the tree that the JSON `node` encodes, and remove its tensors from `unused`. `path` is the file's."""
+    """Return the tree that the JSON `node` of the file `path` encodes, and remove its tensors from `unused`."""
     kind, content = next(iter(node.items())) if isinstance(node, dict) and len(node) == 1 else (None, None)
     if isinstance(content, list):
         format.check_depth(depth + 1, path)

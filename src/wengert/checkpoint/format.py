@@ -32,7 +32,7 @@ _FLOAT8_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}  # with 
 _INTEGER_DTYPES = {f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64)}
 _READABLE_DTYPES = {"BOOL", "BF16", "F16", "F32", "F64", "C64", *_FLOAT8_DTYPES, *_INTEGER_DTYPES}
 
-# For `json_depth`: all bytes but quotes and brackets, and a table from those to their change of depth as an int8.
+# For `json_depth`: the bytes to drop, and a table that maps a quote to 0 and a bracket to +1 or -1, as an int8.
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGES = bytes.maketrans(b'"[]{}', b"\x00\x01\xff\x01\xff")
 

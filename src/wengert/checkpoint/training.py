@@ -187,7 +187,7 @@ class Checkpoint:
 
     def _prepare_load(self, state: dict[str, Tensor], where: str) -> list[Commit]:
         """Return the commits that load this checkpoint's parts from `state`, or raise if one of them does not fit."""
-        # The entries of this checkpoint's parts. Each object with a `state_dict` removes its own, leaving the tensors.
+        # The entries of this checkpoint's parts. The loop removes those of modules and other `Restorable` objects.
         remaining = {key: x for key, x in state.items() if re.split("[./]", key)[0] in self._parts}
         targets = self._targets()
         commits: list[Commit] = []
@@ -195,7 +195,7 @@ class Checkpoint:
             if isinstance(target, Restorable):
                 prefix = f"{name}/"
                 keys = [key for key in remaining if key.startswith(prefix)]
-                # The class is kept, because it tells a module whether the state is from the first release.
+                # `type(state)` may be `FirstReleaseState`, which tells a module that some layers were not saved.
                 target_state = type(state)({key.removeprefix(prefix): remaining.pop(key) for key in keys})
                 commits += target._prepare_load(target_state, f"{where}, {name}")
         tensors = {name: target for name, target in targets.items() if isinstance(target, Tensor)}

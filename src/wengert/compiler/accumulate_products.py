@@ -11,8 +11,8 @@ from wengert.ops.elementwise import add
 def accumulate_products(program: Program, owned_inputs: Iterable[Atom] = ()) -> Program:
     """Fuse each addition of a matrix product into that product, if neither term is used anywhere else.
 
-    The other term is overwritten, so it must be a product itself, or one of the `owned_inputs`, such as the carry of
-    a loop.
+    In `total + a @ b`, `total` is overwritten. So it must be a product itself, or one of the `owned_inputs`, such as
+    the carry of a loop.
     """
     use_counts = Counter([*program.outputs, *[var for equation in program.equations for var in equation.reads()]])
     overwritable = set(owned_inputs)

@@ -1,7 +1,8 @@
 """Lets a carry alternate between two buffers, so that a loop does not have to copy it back in every step.
 
 `u = step(u)` cannot overwrite `u` if `step` reads neighboring elements, and `u, v = v, u` moves whole arrays. The body
-of such a loop is lowered twice: once from the carry to its *alternates*, and once from those back to the carry.
+of such a loop is lowered twice: one copy reads the carry's buffers and writes their *alternates*, and the other copy
+reads the alternates and writes the carry's buffers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,11 +15,11 @@ _MAX_REPEATED_STEPS = 48  # For a longer body, compiling it twice costs more tha
 
 
 def choose_alternates(carry: Sequence[Buffer], body: Sequence[Step], moves: Mapping[Buffer, Buffer]) -> list[Buffer]:
-    """Return the buffer that holds each part of the carry after an odd number of steps.
+    """Return the buffer that holds each part of the carry after an odd number of iterations.
 
     Args:
-        carry: The buffers of the loop.
-        body: The steps of its body, if that leaves its outputs in `carry`.
+        carry: The buffers of the loop's carry.
+        body: The steps of the loop's body, lowered without alternation, so that they leave their outputs in `carry`.
         moves: For each buffer of the carry that these steps fill with a mere copy, the source of that copy.
     """
     alternates = {buffer: buffer for buffer in carry}

@@ -20,7 +20,7 @@ from wengert.core.sizes.polynomials import (
 
 
 class Capacities:
-    """The capacities of the symbols that `steps` bind."""
+    """Bounds sizes from above, given the *capacity* (the greatest value) of each symbol that `steps` bind."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self._by_symbol = {step.symbol: step.capacity for step in walk_steps(steps) if isinstance(step, BindSize)}

@@ -1,8 +1,11 @@
 """Emits the steps that write to buffers, and decides when a buffer may be overwritten.
 
 A variable's value is a `LazyArray`, whose loads run only when a later step evaluates it. Overwriting a buffer would
-change the value of each variable that still loads from it. These *readers* are therefore *detached* first: what they
-load from the buffer is copied elsewhere.
+change the value of each variable that still loads from it. These *readers* are therefore *detached* first: the elements
+that they load from the buffer are copied elsewhere.
+
+An argument `consumed` lists operands of the current equation whose loads the caller takes care of. At its last use,
+such an operand does not count as a reader. A *nest* is a `LoopNest`.
 """
 
 from __future__ import annotations
@@ -28,14 +31,14 @@ class Emitter:
     Args:
         last_use: The position of the last equation that reads each variable.
         results: The buffers in which a body must leave its outputs. The body may overwrite them at any time.
-        unwritten: Those of `results` that no earlier step has used.
+        unwritten: The buffers among `results` that no earlier step has used.
         destinations: The buffer among `results` in which each variable is best stored, because that saves a copy.
 
     Attributes:
         steps: The steps that have been emitted so far.
         values: The array of each variable that has been lowered.
         temporaries: The buffers that this program may overwrite, or hand out as outputs.
-        moves: For each of `results` that gets its output by a copy of a whole buffer, that buffer.
+        moves: Maps each buffer of `results` that is filled by copying a whole buffer to the source of that copy.
         position: The position of the equation that is being lowered.
         location: The source location of that equation.
     """
@@ -137,7 +140,7 @@ class Emitter:
         return access
 
     def pinned_scalar(self, x: LazyArray) -> Access:
-        """Store a scalar in a buffer of its own, which is never overwritten or handed out."""
+        """Store a scalar in a buffer of its own, which is never overwritten or used as an output."""
         buffer = self.copy_to_buffer(x)
         self.temporaries.remove(buffer)
         return dense_access(buffer, ())
@@ -148,7 +151,7 @@ class Emitter:
         return LazyArray(dense_view(self.copy_to_buffer(distinct), distinct.shape).expr, x.shape)
 
     def detach(self, x: LazyArray, loads: Sequence[Expr]) -> LazyArray:
-        """Return `x` without these `loads`. They are copied to new buffers, or all of `x` is if that is less."""
+        """Return `x` with these `loads` redirected to copies of their elements. If `x` is smaller, copy `x` instead."""
         if not loads:
             return x
         if _count_loaded(x, loads) >= estimate(math.prod(x.shape)):
@@ -168,8 +171,8 @@ class Emitter:
     def take_over(self, atom: Atom, consumed: Collection[Atom] = ()) -> Buffer | None:
         """Return the buffer of an operand at its last use, for the equation to overwrite, or else None.
 
-        The buffer's readers are detached, unless that is more work than a copy, so the caller must `read` the other
-        operands afterward. The caller itself deals with the operands that are `consumed`.
+        The buffer's readers are detached, so the caller must `read` the other operands afterward. If detaching is more
+        work than copying the buffer, the result is None.
         """
         buffer = self.as_temporary(self.read(atom)) if self.is_last_use(atom) else None
         if buffer is None:
@@ -186,7 +189,7 @@ class Emitter:
         return buffer
 
     def free_destination(self, var: Atom, consumed: Collection[Atom] = ()) -> Buffer | None:
-        """Return the destination of `var`, if it has one whose contents only the `consumed` operands still need."""
+        """Return the destination of `var`, or None if it has none or a variable not in `consumed` still reads it."""
         buffer = self.destinations.get(var)
         return None if buffer is None or self._live_readers(buffer, consumed) else buffer
 
@@ -226,7 +229,7 @@ class Emitter:
         return buffer
 
     def write_results(self, arrays: Sequence[LazyArray]) -> None:
-        """Store a body's outputs in `results`, in an order in which no output loses an old element that it loads."""
+        """Store a body's outputs in `results`, without overwriting an element that an output still has to load."""
         pending = {
             buffer: x for buffer, x in zip(self.results, arrays, strict=True) if self.as_temporary(x) is not buffer
         }
@@ -240,9 +243,10 @@ class Emitter:
             self._fill_results({buffer: pending.pop(buffer) for buffer in group})
 
     def _next_group(self, pending: Mapping[Buffer, LazyArray]) -> list[Buffer]:
-        """Return the results to store next: an array that no other output loads, or else all that have one shape.
+        """Return the result buffers to fill next, in one nest.
 
-        Scalars come last, and all in one nest.
+        That is one buffer that no other pending output loads from, or else all pending buffers of one shape. Scalars
+        come last.
         """
         loaded = {other for buffer, x in pending.items() for other in self.buffers_read_by(x) if other is not buffer}
         arrays = [buffer for buffer, x in pending.items() if x.shape]

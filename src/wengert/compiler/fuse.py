@@ -66,7 +66,7 @@ def _fuse_inside(step: Step) -> Step:
 
 
 def _merge_nests(steps: list[Step]) -> list[Step]:
-    """Merge each nest into the nearest earlier nest that it fits, as long as its inputs are ready by then."""
+    """Merge each nest into the nearest compatible earlier nest, without moving it ahead of the writes that it reads."""
     merged: list[Step] = []
     last_write: dict[Buffer, int] = {}  # Positions in `merged`, like `last_check`.
     last_check = last_binding = -1

@@ -18,8 +18,8 @@ from wengert.ops.slicing import Slice, Update
 def _previous_versions(program: Program) -> dict[Atom, Atom]:
     """Map each result that can stay in the buffer of an operand to that operand.
 
-    This only guides the choice of buffers, so it accepts more than the chains of `taping/blocks.py`, whose writes must
-    be undone.
+    The operand is called the result's previous *version*. `taping/blocks.py` follows fewer ops, because it has to undo
+    each write, while this map only guides the choice of buffers.
     """
     previous: dict[Atom, Atom] = {}
     for op, args, results in program.equations:
@@ -39,7 +39,7 @@ def _versions_of(atom: Atom, previous: dict[Atom, Atom]) -> list[Atom]:
 
 
 def updated_operands(op: Branch) -> dict[int, int]:
-    """Map the position of each result that some branch passes through or updates, to the position of that input."""
+    """Map the position of a result to the position of an input that some branch returns there, unchanged or updated."""
     operands: dict[int, int] = {}
     for program in op.programs:
         previous = _previous_versions(program)
@@ -64,8 +64,9 @@ def find_destinations(program: Program, results: Sequence[Buffer]) -> dict[Atom,
 def reads_no_other_element(read: Equation, write: Equation) -> bool:
     """Return whether a loop over two windows of the same shape never reads an element that another iteration writes.
 
-    That holds if the windows are disjoint along some axis. It also holds if they differ only along axes on which both
-    have a single position, as two rows do, because they are then either the same or disjoint.
+    A *window* is the part of an array that a slice selects. The loop reads the window of `read` and writes that of
+    `write`. That is safe if the windows are disjoint along some axis. It is also safe if they differ only along axes on
+    which both have a single position, as `x[i]` and `x[j]` do: they are then either the same or disjoint.
     """
     if read.args[0] is not write.args[0]:
         return False
@@ -79,7 +80,7 @@ def reads_no_other_element(read: Equation, write: Equation) -> bool:
 
 
 def _axes_of(equation: Equation) -> list[tuple[int | Positions, Atom | None]]:
-    """Return the part of the equation's window on each axis, with the operand that shifts this part."""
+    """Return, for each axis, the window's index or range, and the operand that shifts it at run time, or None."""
     op, args, _ = equation
     assert isinstance(op, Slice | Update | ShiftedWindowOp)
     offsets = dict(zip(op.axes[::-1], args[::-1], strict=False)) if isinstance(op, ShiftedWindowOp) else {}

@@ -1,7 +1,8 @@
 """The kernel IR: a plan is a list of steps that read and write flat buffers.
 
 The main kind of step is a loop nest that loads elements, evaluates scalar expressions, and stores or reduces the
-results. The others are matrix products, sorts, range checks, calls into Python, and while loops.
+results. The others are matrix products, sorts, range checks, calls into Python, while loops, conditionals, bindings of
+symbols, and the pushes and pops of tapes (the stacks on which loops save values for the backward pass).
 
 This IR adds two opcodes to the scalar expressions. Both have an `Access` as their `detail`:
 
@@ -352,7 +353,7 @@ class WhileLoop:
     carry: list[Buffer]
     body: list[Step]
     trip_count: int | None = None  # The number of iterations, if it is known at compile time.
-    alternates: bool = False  # Whether an iteration takes two steps of the program's loop. See `alternation.py`.
+    alternates: bool = False  # Whether the body is unrolled twice, to swap buffers. See `alternation.py`.
 
     def reads(self) -> list[Access]:
         return self._carry_accesses() + [access for step in self.body for access in step.reads()]
@@ -383,7 +384,8 @@ class Conditional:
 class BindSize:
     """Gives `symbol` the value of the int64 at `value`, for the following steps of the same list and those inside them.
 
-    Extents, offsets and strides may then depend on the symbol. A buffer whose size does is planned at its capacity.
+    Extents, offsets, strides and the sizes of buffers may then depend on the symbol. Memory is planned for `capacity`,
+    the symbol's greatest value.
     """
 
     symbol: Symbol
@@ -401,7 +403,7 @@ class BindSize:
 class TapeStep:
     """Pushes a record to `tape` or pops one, and places `buffers` one after the other in that record.
 
-    These buffers take no workspace. The steps after a push fill them, and the steps after a pop read them.
+    These buffers live in the tape's memory. The steps after a push fill them, and the steps after a pop read them.
     """
 
     tape: LoopTape

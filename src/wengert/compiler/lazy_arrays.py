@@ -95,7 +95,7 @@ def cost_per_element(x: LazyArray) -> int:
 
 
 def slice_access(access: Access, window: Window) -> Access:
-    """Return the access to `window` of an array. An integer in the window removes its axis."""
+    """Return the access to `array[window]`. A window has a range for each axis, or an integer, which removes it."""
     offset = access.offset
     strides = []
     for index, stride in zip(window, access.strides, strict=True):

@@ -62,7 +62,7 @@ def _legalize_steps(steps: list[Step]) -> None:
 
 
 def _part_access(access: Access, part: int) -> Access:
-    """Return the access to the real (0) or imaginary (1) parts of a complex buffer, once that is a buffer of floats."""
+    """Return the access to the real (0) or imaginary (1) parts of a complex buffer, counted in floats."""
     if access.buffer.dtype.kind != "c":
         return access
     return Access(access.buffer, 2 * access.offset + part, tuple(2 * stride for stride in access.strides))

@@ -281,7 +281,7 @@ class _Lowering(Emitter):
     # Loops, branches and tapes
 
     def loop(self, op: Loop, args: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
-        """Emit a loop, and return its carry. The loop takes over the buffers of the operands that die here."""
+        """Emit a loop, and return its carry. The carry reuses the buffers of operands that are not used later."""
         carry: dict[int, Buffer] = {}
         remaining = Counter(args)
         # The operands that have to be copied go first, because they may load from the buffers of the others.
@@ -297,7 +297,7 @@ class _Lowering(Emitter):
         return buffers
 
     def branch(self, op: Branch, index: Atom, operands: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
-        """Emit a conditional, and return its results. Each stays in the buffer of its operand if that dies here."""
+        """Emit a conditional, and return its result buffers. A result may reuse an operand's buffer at its last use."""
         selector = self.pinned_scalar(LazyArray(self.read(index).expr.cast(int64), ()))
         reused = updated_operands(op)
         holders = {buffer: n for n, x in enumerate(operands) if (buffer := self.as_temporary(self.read(x)))}
@@ -317,7 +317,7 @@ class _Lowering(Emitter):
         return buffers
 
     def shared_with_body(self, x: LazyArray) -> LazyArray:
-        """Return `x` as a view or a constant, so that a body that reads it computes nothing again."""
+        """Return `x` as a view or a constant, so that a loop's body or a branch does not recompute it."""
         if x.access or x.expr.opcode == "constant":
             return x
         if x.shape and (window := x.window):
@@ -374,7 +374,7 @@ class _Lowering(Emitter):
         return target
 
     def is_disturbed(self, node: Expr, write: Equation) -> bool:
-        """Return whether a load from the buffer that `write` updates might see an element of the update."""
+        """Return whether a load from the buffer that `write` updates might see an already overwritten element."""
         read = self.window_reads.get(node)
         return read is None or isinstance(write.op, Scatter) or not reads_no_other_element(read, write)
 

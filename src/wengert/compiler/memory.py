@@ -48,7 +48,7 @@ class _Arena:
         self.size = 0
         self.hole_sizes: dict[int, int] = {}  # By the start of each free range.
         self.hole_starts: dict[int, int] = {}  # By the end of each free range.
-        # These questions are slow for symbolic sizes, and each allocation repeats most of them.
+        # These functions are slow for symbolic sizes, and each allocation repeats most of them.
         self._fits, self._estimate = cache(provably_at_most), cache(estimate)
 
     def _take_hole(self, start: int) -> int:
@@ -157,7 +157,7 @@ def safe_in_place_updates(plan: Plan, updates: Mapping[int, int]) -> dict[int, i
 
 
 def _is_elementwise_update(step: Step, output: Buffer, input: Buffer) -> bool:
-    """Return whether `step` reads each element of `input` only in the iteration that writes it in `output`."""
+    """Return whether `step` reads each element of `input` only in the iteration that writes its place in `output`."""
     if not isinstance(step, Kernel) or len(step.nests) > 1:
         return False
     (nest,) = step.nests

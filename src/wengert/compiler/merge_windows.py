@@ -2,6 +2,9 @@
 
 `a[i][j] = v` is traced as three ops: read the row, update the row, and write the row back. The pass turns those into
 one update of one element. It keeps every derivative as it is, so it may run before differentiation.
+
+A *window* is the part of an array that a slice selects: an integer or a range for each axis. A `ShiftedWindow` also has
+offsets that are known only at run time.
 """
 
 from __future__ import annotations
@@ -40,7 +43,8 @@ class _View(NamedTuple):
     """A window of `base` with its axes rearranged. The window has an integer wherever it takes a single position.
 
     Attributes:
-        axes: For each axis of the view, the axis of `base` along which it runs, or None if its size is 1.
+        axes: For each axis of the view, the axis of `base` along which it runs. None marks a *unit axis*: an axis of
+            size 1 that has no counterpart in the window.
     """
 
     base: Value
@@ -57,7 +61,7 @@ class _View(NamedTuple):
         return _View(self.base, self.window._replace(window=parts), axes)
 
     def sliced(self, inner: ShiftedWindow) -> _View | None:
-        """Return the window `inner` of this view, or None if that may leave an inserted axis empty."""
+        """Return the window `inner` of this view, or None if `inner` may select nothing along a unit axis."""
         pairs = list(zip(self.axes, inner.window, strict=True))
         if any(axis is None and not isinstance(part, int) and length_of(part) != 1 for axis, part in pairs):
             return None
@@ -88,7 +92,7 @@ class _View(NamedTuple):
 
     @property
     def _order(self) -> tuple[int, ...]:
-        """The permutation that takes the axes of the window to those of the view, without the inserted ones."""
+        """The permutation that takes the axes of the window to the axes of the view, not counting unit axes."""
         long_axes = [axis for axis in self.axes if axis is not None]
         return tuple(map(sorted(long_axes).index, long_axes))
 
@@ -100,7 +104,7 @@ class _View(NamedTuple):
 
 
 class _Edit(NamedTuple):
-    """A pending write: `view` after `base[window] = part`."""
+    """Describes a variable as the value that `view` has after `view.base[window] = part`."""
 
     view: _View
     window: ShiftedWindow
@@ -113,8 +117,8 @@ class _Merger:
     The ops that a merge makes unnecessary are traced all the same, and are then removed as dead code.
 
     Attributes:
-        views: The variables that are views.
-        edits: The variables that are updated views, or updates of an array that is no view.
+        views: The `_View` of each variable that is a slice, transpose or reshape of another.
+        edits: The `_Edit` of each variable that results from a write, to a view or to a whole array.
         checked: The result of each range check, by its operand and its bounds.
         overwritten: The arrays whose memory an update may have taken over. Reading one again would force a copy.
     """
@@ -195,7 +199,7 @@ class _Merger:
         return result
 
     def _commit(self, edit: _Edit) -> Value:
-        """Return the array that an edit of a whole base stands for."""
+        """Apply `edit`, whose view must be the whole base, and return the updated base."""
         result = edit.window.write(edit.view.base, edit.part)
         self.overwritten.add(self.stager.atom(edit.view.base))
         self.edits[self.stager.atom(result)] = edit

@@ -147,7 +147,7 @@ def _enclosing_range(index: int | Positions, size: int) -> Positions:
 
 
 def _union(a: Positions, b: Positions, size: int) -> Positions:
-    """Return a range that contains both ranges. Where symbols leave that open, it extends to the end of the axis."""
+    """Return a range that contains both ranges. If two symbolic bounds cannot be compared, use the axis's bound."""
     start = a.start if provably_at_most(a.start, b.start) else b.start if provably_at_most(b.start, a.start) else 0
     stop = a.stop if provably_at_most(b.stop, a.stop) else b.stop if provably_at_most(a.stop, b.stop) else size
     return between(start, stop)

@@ -41,7 +41,7 @@ class DeduplicatingInterpreter(StagingInterpreter):
         return results
 
     def fold_or_stage(self, op: Op | MultiOp, args: list[Value]) -> list[Value]:
-        """Apply `op`, but never run a loop or fail a check on constants, since the program may not reach that op."""
+        """Apply `op`. Stage loops, branches and failing checks even on constants: the program may never reach them."""
         if isinstance(op, Loop | Branch):
             return self.apply_multi(op, args)
         if isinstance(op, BoundsCheck) and not _has_tracer(args):
@@ -88,6 +88,6 @@ def _is_identity(op: Op, args: Sequence[Value]) -> bool:
     if isinstance(op, Slice):
         return op.window == full_window(args[0].shape)
     if isinstance(op, Assemble):
-        # Without `tiles`, the argument is added to zeros, which turns -0.0 into 0.0.
+        # Unless the windows tile the result, the argument is added to zeros, which turns -0.0 into 0.0.
         return op.tiles and op.windows == (full_window(op.shape),)
     return op in (stop_gradient, positive, reassign)

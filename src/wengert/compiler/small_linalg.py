@@ -65,7 +65,7 @@ class _Inliner:
     Attributes:
         writer_counts: For each buffer of the plan, the number of steps that write it.
         steps: The new steps so far.
-        factorizations: The accesses to the stored LU factorization of each matrix that has not changed since.
+        factorizations: For each matrix that was factorized and not written since, the accesses to its LU factors.
     """
 
     def __init__(self, writer_counts: Counter[Buffer]) -> None:

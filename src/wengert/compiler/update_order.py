@@ -1,4 +1,4 @@
-"""Rearranges the reads and the writes of windows, so that lowering needs fewer temporary arrays."""
+"""Rearranges the reads and the writes of windows (slices of arrays), so that lowering needs fewer temporary arrays."""
 
 from wengert.compiler.window_ops import read_for
 from wengert.core.ir.program import Atom, Equation, Program, Var, variables_in
@@ -16,9 +16,9 @@ def order_updates(program: Program) -> Program:
 
 
 def _read_parts_back(program: Program) -> Program:
-    """Let the later users of an array that was computed for an update read it from the updated window.
+    """After `y = exp(z); x[window] = y`, make the later users of `y` read `x[window]` instead.
 
-    The array is then computed straight into that window, instead of into a buffer from which it is copied.
+    `y` is then computed straight into that window, instead of into a buffer from which it is copied.
     """
     outputs = set(program.outputs)
     unused: set[Atom] = set()  # The results of elementwise ops that nothing has read yet.
@@ -39,7 +39,7 @@ def _read_parts_back(program: Program) -> Program:
 def _delay_fills(program: Program) -> Program:
     """Delay each update that fills a window with a constant until its result is needed.
 
-    A backward pass reads a window, clears it, and then uses what it has read. Done in that order, it takes a copy.
+    A backward pass reads a window, clears it, and then uses the old elements. That order would force a copy.
     """
     constants: set[Atom] = set()
     delayed: dict[Atom, Equation] = {}

@@ -277,7 +277,7 @@ def _has_consistent_dtypes(node: Expr) -> bool:
 
 
 def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes: SymbolValues | None = None) -> None:
-    """Raise `VerificationError` unless each temporary lies in the workspace, apart from all others that are live.
+    """Raise `VerificationError` unless each temporary lies in the workspace and overlaps no other live temporary.
 
     Args:
         plan: The plan whose temporaries were placed.
@@ -312,7 +312,7 @@ def verify_workspace(plan: Plan, offsets: Mapping[Buffer, int], size: int, sizes
 
 
 def _live_ranges(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
-    """Return the first and the last of the flattened `steps` at which each buffer is live, in order of the first.
+    """Return the first and the last position in `steps` at which each buffer is live, ordered by first position.
 
     The planner's own liveness analysis is deliberately not used here, so that a mistake in it gets noticed.
     """

@@ -99,7 +99,7 @@ def times_kernels() -> bool:
 
 
 def location_of(op: str) -> SourceLocation:
-    """Return the location of the running op, which is called `op`: that set by `at_location`, or the user's line."""
+    """Return the location for the running op named `op`: the one that `at_location` set, or else the user's line."""
     if thread.location is None:
         return user_location(op)
     return thread.location._replace(op=thread.location.op or op)
@@ -108,7 +108,7 @@ def location_of(op: str) -> SourceLocation:
 def complete_location(location: SourceLocation) -> SourceLocation:
     """Return `location`, with the current file and line filled in if it has none.
 
-    An op that was traced inside one of wengert's own jitted functions has no line of the user's. It is attributed to
+    An op that was traced inside one of wengert's own jitted functions has no user's line. The op is attributed to
     the line that calls that function.
     """
     if location.file:

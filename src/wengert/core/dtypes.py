@@ -55,7 +55,7 @@ _BY_KIND_AND_SIZE = {(dtype.kind, dtype.itemsize): dtype for dtype in ALL}
 
 # The dtype that holds a Python scalar without loss.
 SCALAR_DTYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
-SCALAR_DTYPES |= {Size: int64, SymbolicFloat: float64}  # These stand for Python numbers under a dynamic `jit`.
+SCALAR_DTYPES |= {Size: int64, SymbolicFloat: float64}  # These stand for Python numbers when sizes are symbolic.
 # The order of the kinds in promotion: bool < integer < float < complex.
 _KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 

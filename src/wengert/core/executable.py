@@ -34,7 +34,7 @@ class Executable:
     def checked_call(self) -> CheckedCall | None:
         """Return the quickest way to run the program, for `jit`'s fast path, or None if there is no special way.
 
-        The function is valid for as long as this executable is alive.
+        The returned function is valid for as long as this executable is alive.
         """
         return None
 

@@ -41,7 +41,7 @@ class Operation:
 
     can_fail = False  # Whether the op checks values and may raise. If so, it runs even if its result is unused.
     has_effects = False  # Whether the op has side effects. If so, it runs on every call, even on constant arguments.
-    # Whether the op's fields may hold symbolic sizes although no operand's shape does. NumPy cannot evaluate it then.
+    # Whether the op's fields may hold symbolic sizes even if no operand has any. NumPy cannot evaluate such an op.
     may_hold_sizes = False
 
     @property
@@ -109,7 +109,10 @@ class Op(Operation):
 
 @dataclass(slots=True, unsafe_hash=True)
 class SizeBinding(Op):
-    """What a program has to know of `ops.size_values.BoundedSize`: its operand becomes the value of `symbol`."""
+    """An op that makes its operand the value of `symbol`, which is at most `capacity`.
+
+    This is the base of `ops.size_values.BoundedSize`, which `Program` has to recognize but cannot import.
+    """
 
     symbol: Symbol
     capacity: int
@@ -216,7 +219,7 @@ class Stager(Interpreter):
         raise NotImplementedError
 
     def bounded_size_of(self, x: Tracer) -> int | None:
-        """Like `size_of`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
+        """Like `size_of`, for the operand of a `SizeBinding`. Return None inside a loop's body or a branch."""
         return None
 
 

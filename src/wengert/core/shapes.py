@@ -132,7 +132,7 @@ def broadcast_shapes(caller: str, *shapes: Shape) -> Shape:
 
 
 def _fits(size: int, target: int, caller: str) -> bool:
-    """Return whether `size` is `target` or 1, for a `caller` that otherwise stretches `target` or raises."""
+    """Return whether `size` equals `target` or 1. A bounded size may be assumed equal, as in `demand_equal`."""
     if type(size) is int and type(target) is int:
         return size in (target, 1)
     if must_be_stretched(target, size):
@@ -141,7 +141,7 @@ def _fits(size: int, target: int, caller: str) -> bool:
 
 
 def broadcasts_to(shape: Shape, target: Shape, caller: str = "broadcast") -> bool:
-    """Return whether `shape` broadcasts to `target`, for a `caller` that raises otherwise."""
+    """Return whether `shape` broadcasts to `target`. The caller must raise if it does not: see `demand_equal`."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(
         provably_equal(size, 1) or _fits(size, goal, caller) or demand_equal(size, goal, caller) for size, goal in pairs
@@ -149,7 +149,7 @@ def broadcasts_to(shape: Shape, target: Shape, caller: str = "broadcast") -> boo
 
 
 def demand_equal_shapes(a: Shape, b: Shape, caller: str) -> bool:
-    """Return `a == b`, for a `caller` that raises otherwise. Bounded sizes are checked at run time."""
+    """Return `a == b`. The caller must raise on False, because bounded sizes are assumed equal until run time."""
     return len(a) == len(b) and all(demand_equal(x, y, caller) for x, y in zip(a, b, strict=True))
 
 

@@ -65,7 +65,8 @@ class Tracer(Arithmetic["Value | float", "Value"]):
     level: Level
     shape: Shape
     dtype: DType
-    # The attributes with the tracer's values, if its level lets a write overwrite those that nothing else refers to.
+    # The names of the attributes that hold the wrapped values, such as ("value", "tangent"). An eager write may
+    # overwrite those arrays if nothing else refers to them. It is empty if the tracer does not allow such writes.
     eager_parts: tuple[str, ...] = ()
 
     @property
@@ -99,7 +100,7 @@ class Tracer(Arithmetic["Value | float", "Value"]):
         return int(self.concretize())
 
     def as_bounded_size(self) -> int | None:
-        """Like `as_size`, for a size that a replayed program binds. Return None if the size has to stay bounded."""
+        """Like `as_size`, for the operand of a `SizeBinding`. Return None if the size is known only at run time."""
         return None
 
 

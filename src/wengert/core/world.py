@@ -40,7 +40,10 @@ class AverageRequest(NamedTuple):
 
 
 class SizedText(NamedTuple):
-    """Text around a shape or a size. A dynamic `jit` fills in the sizes of each call, which a string would hide."""
+    """A message that contains a shape or a size, such as "with 4 shards".
+
+    The sizes are kept apart from the text, so that `jit` can replace symbolic sizes with their values in each call.
+    """
 
     before: str
     sizes: Shape | int
@@ -59,7 +62,7 @@ class CollectiveSignature(NamedTuple):
     operation: str  # such as "psum over 'i' at train.py:12"
     details: tuple[CallDetail, ...] = ()  # the arguments, such as "on float32 of shape (3,)"
     branches: tuple[str, ...] | None = None  # the branches that led here in compiled code; None in eager code
-    payload: str = ""  # the dtype and shape that are really sent, which an enclosing `vmap` changes
+    payload: str = ""  # the dtype and shape that are sent, which under `vmap` differ from those in `details`
     shard_orders: tuple[tuple[str, str], ...] = ()  # entries of `ShardOrders`
     model_label: str | None = None  # the model or optimizer whose gradients are averaged, if it is known
 

@@ -10,8 +10,9 @@ need the same order. Yet `for batch in shuffled.batch(32)` must get a new order 
 branch each time. So a shuffle begins a new order only for a branch that has already read the current order. Branches
 are recognized by their structure, not by their identity.
 
-A dataset is a chain of *stages*, and a branch is represented here by its last stage. A `FunctionStage` calls a user's
-function, and has a seed for that function's random draws. A stage is *frozen* if it replays its first epoch.
+A dataset is a chain of *stages*, such as a map or a shuffle, and a branch is represented here by its last stage. A
+`FunctionStage` calls a user's function, and has a seed for that function's random draws. A stage is *frozen* if it
+replays its first epoch.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def function_key(f: Callable[..., object]) -> object:
         return repr(f)
     if not isinstance(f, FunctionType):
         return type(f), getattr(f, "__code__", None), getattr(f, "__name__", None)
-    # A captured string probably names a column, and so tells two branches apart. A captured number may be the epoch.
+    # A captured string probably names a column, so it is in the key. A number may be the epoch, so it is not.
     variables = FunctionAdapter().attributes(f)
     captured = [value for name, value in variables.items() if name not in f.__code__.co_names]  # without the globals
     return f.__code__, *[value for value in (*bound_arguments, *captured) if isinstance(value, str)]

@@ -75,7 +75,7 @@ def pad_and_stack(elements: Sequence[object], padding_values: object, pad_to_mul
         pad_to_multiple, template, "padded_batch: pad_to_multiple does not match the elements"
     )
     # An array whose shape does not vary in this batch may be a label of fixed size, or a sequence whose lengths happen
-    # to be equal. Its size is rounded up only if the user gave a multiple for each array, or there is no other array.
+    # to be equal. Its size is rounded up only if `pad_to_multiple` is a tree, or an element has just one array.
     array_count = sum(isinstance(column[0], list) or getattr(column[0], "ndim", 0) > 0 for column in columns)
     is_multiple_a_tree = tree.kind_of(pad_to_multiple) is not None
     always_round = is_multiple_a_tree or array_count == 1

@@ -50,7 +50,7 @@ def _half_precision_source(x: Hlo) -> Hlo | None:
 
 
 def _undo_widening(a: Hlo, b: Hlo) -> tuple[Hlo, Hlo]:
-    """Return the operands in half precision if both came from it. Tensor cores multiply those exactly, in float32."""
+    """If both operands were cast from half precision, undo the casts. Tensor cores compute the products in float32."""
     if a.dtype != float32:
         return a, b
     half_a, half_b = _half_precision_source(a), _half_precision_source(b)
@@ -97,7 +97,7 @@ class _ConvolutionAxis(NamedTuple):
 
 
 def _convolution_axis(axis: WindowDimension, result_role: int) -> _ConvolutionAxis:
-    """Return the attributes with which a plain convolution computes the output, or either of its transposes.
+    """Return the attributes with which a plain convolution computes the array that `result_role` names.
 
     `axis.before` and `axis.after` are the padding, and `axis.span` is the length of the window with its dilation.
     """

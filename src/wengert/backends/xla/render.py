@@ -237,7 +237,7 @@ class Renderer(Writer):
         return x
 
     def _record_if_fallible(self, op: ControlFlowOp) -> list[Value]:
-        """Return the values that a region of `op` has to pass on: the failure record, if `op` can change it."""
+        """Return the failure record if `op` can fail, or else an empty list. The regions of `op` pass it on."""
         return self.failure_record if op.can_fail else []
 
     def _render_loop(self, op: Loop, args: list[Hlo]) -> list[Value]:

@@ -124,7 +124,7 @@ def hide_from_simplifier(x: Hlo) -> Value:
 
 
 def _prevent_simplification(writer: Writer, opcode: str, operands: list[Hlo]) -> list[Hlo]:
-    """Return equal operands, with which XLA computes the floating-point `opcode` as written."""
+    """Disguise the operands, so that XLA computes the floating-point `opcode` as written."""
     unsafe_producers = _MERGED_PRODUCERS.get(opcode, ())
     if any(x.producer.opcode in _CONSTANT_OR_BROADCAST for x in operands):
         unsafe_producers += _REASSOCIATED_PRODUCERS.get(opcode, ())

@@ -108,8 +108,8 @@ class Writer(Interpreter):
     Attributes:
         platform: The XLA platform that will compile the module, such as "cpu". None asks for a self-contained module
             for export, which keeps all its constants and has no workarounds for XLA's optimizer.
-        hoisted_constants: The large constants that have become the function's last parameters, each with its
-            parameter, by the `id` of the array.
+        hoisted_constants: The large constants, which become the function's last parameters. It maps the `id` of each
+            array to the array and its parameter.
     """
 
     def __init__(self, platform: str | None) -> None:

@@ -16,7 +16,7 @@ from wengert.interpreters.control.control_flow_op import ControlFlowOp
 def simplify_control_flow(program: Program) -> Program:
     """Return the program with its constants propagated, its invariants hoisted, and its dead values removed."""
     if any(isinstance(op, ControlFlowOp) for op, _, _ in program.equations):
-        # Dead values go before hoisting, so that they do not affect its choices. Hoisting then leaves inputs unused.
+        # Dead values would affect what is hoisted, and hoisting leaves some inputs unused. So they are removed twice.
         for transform in (propagate_constants, remove_dead_values, hoist_invariants, remove_dead_values):
             program = check_pass(transform.__name__, transform(program), program)
     return program

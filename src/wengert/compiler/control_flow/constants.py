@@ -1,4 +1,4 @@
-"""Propagates constants through loops and branches, and takes the values that never change out of their results.
+"""Propagates constants through loops and branches, and bypasses the results that merely repeat an operand.
 
 A constant here is an array whose elements are all the same, such as a mask that is true everywhere. The analysis is
 optimistic: a carry counts as constant until some step is seen to change it.
@@ -35,7 +35,7 @@ _DECIDING_VALUES: dict[object, bool] = {
 
 
 def propagate_constants(program: Program) -> Program:
-    """Return the program in which nothing reads a constant, unchanged or repeated operand of a loop or a branch."""
+    """Return the program with constants as literals, unchanged carries as invariants, and repeated operands merged."""
     constants = _Constants()
     while constants.has_changed:
         constants.has_changed = False
@@ -52,7 +52,7 @@ def _common(values: Sequence[Constant]) -> Constant:
 
 
 class _Constants:
-    """What is known of each variable so far. An entry can only change from a constant to None."""
+    """The constant of each variable so far, or None if it varies. An entry can only change from a constant to None."""
 
     def __init__(self) -> None:
         self.values: dict[Atom, Constant] = {}
@@ -68,7 +68,7 @@ class _Constants:
                 self.has_changed = True
 
     def visit(self, program: Program, inputs: Sequence[Constant]) -> list[Constant]:
-        """Sweep once over the program and all that is inside it, and return what is known of its outputs."""
+        """Sweep once over the program and its nested programs, and return the `Constant` of each output."""
         self._merge(program.inputs, inputs)
         for equation in program.equations:
             op, atoms, results = equation
@@ -124,7 +124,7 @@ class _Rewriter:
         return tuple([self.aliases.get(atom, atom) for atom in atoms])
 
     def rewrite(self, program: Program, operands: Sequence[Atom]) -> Program:
-        """Return the rewritten program. Of the inputs that get the same one of `operands`, it reads only the first."""
+        """Return the rewritten program. If several inputs receive the same operand, only the first input is read."""
         equations: list[Equation] = []
 
         def replace(var: Var, equal: Atom | None) -> None:
@@ -167,7 +167,7 @@ class _Rewriter:
     def _rewrite_loop(
         self, op: Loop, args: Sequence[Atom], results: Sequence[Var]
     ) -> tuple[Equation, Mapping[Var, Atom]]:
-        """Make each carry that the body passes through an invariant. The condition always stays a carry."""
+        """Turn each carry that the body returns unchanged into an invariant operand, except for the condition."""
         body = self.rewrite(op.body, [*op.body.inputs[: op.num_carry], *args[op.num_carry :]])
         unchanged = [n for n in range(1, op.num_carry) if body.outputs[n] is body.inputs[n]]
         carry = [n for n in range(op.num_carry) if n not in unchanged]

@@ -22,7 +22,7 @@ def remove_dead_values(program: Program) -> Program:
 
 
 class _Liveness:
-    """The variables that are known to be needed, and for each tape the positions in its records that are."""
+    """Finds the needed values. `live` holds variables, and a pair `(tape, n)` for field `n` of a tape's records."""
 
     def __init__(self) -> None:
         self.live: set[Atom | tuple[LoopTape, int]] = set()
@@ -51,7 +51,7 @@ class _Liveness:
         return [True] * len(args), [True] * len(results)
 
     def visit(self, program: Program, live_outputs: Sequence[bool]) -> None:
-        """Sweep backward once over the program and all that is inside it."""
+        """Sweep backward once over the program and its nested programs."""
         self.live.update(compress(program.outputs, live_outputs))
         for equation in filter(self._must_run, reversed(program.equations)):
             op, args, results = equation
@@ -63,7 +63,7 @@ class _Liveness:
             self.live.update(compress(args, self._live_operands_and_results(equation)[0]))
 
     def trim(self, program: Program, live_inputs: Sequence[bool], live_outputs: Sequence[bool]) -> Program:
-        """Return the program without all that is dead."""
+        """Return the program without its dead inputs, equations and outputs."""
         equations = []
         for equation in filter(self._must_run, program.equations):
             op, args, results = equation

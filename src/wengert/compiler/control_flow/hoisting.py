@@ -20,7 +20,7 @@ _FREE_OPS = Broadcast | Reshape | Transpose | Slice | Windows | Iota | SizeValue
 
 
 def hoist_invariants(program: Program) -> Program:
-    """Hoist from the innermost loops first, so that an equation can leave several loops. None leaves a branch."""
+    """Hoist from the innermost loops first, so that an equation can leave several loops. It never leaves a branch."""
     equations: list[Equation] = []
     for op, args, results in program.equations:
         if isinstance(op, Loop):
@@ -41,7 +41,7 @@ def hoist_invariants(program: Program) -> Program:
 
 
 def _invariant_equations(body: Program, consts: set[Atom]) -> dict[Var, Equation]:
-    """Return, by their results, the equations that depend only on `consts` and that may run even if no step does.
+    """Return, by result, the equations that depend only on `consts` and are safe even if the loop runs zero times.
 
     An index or a bounded size may be valid only because of the loop's condition, or of a check in its body.
     """
@@ -60,8 +60,8 @@ def _invariant_equations(body: Program, consts: set[Atom]) -> dict[Var, Equation
 def _worth_hoisting(body: Program, invariant: dict[Var, Equation]) -> list[Var]:
     """Return the invariant variables that the body should get as inputs.
 
-    An elementwise op is inlined into its users. It stays if its result is larger than the data that it is computed
-    from, as an outer product is, or if a step reads only a window of that result.
+    Lowering inlines an elementwise op into its users. Such an op stays in the loop if its result is larger than its
+    operands' data, as in an outer product, or if each iteration reads only a slice of the result.
     """
     distinct_sizes: dict[Atom, int] = {}
     costly: set[Var] = set()

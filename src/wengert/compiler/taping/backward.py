@@ -1,7 +1,7 @@
 """Traces the backward nest, which runs the derivative rules of each block from its last equation to its first.
 
-A cotangent that crosses the boundary of a loop or a branch is always a value and a mask (see `control/masks.py`). The
-compiler later removes the masks that nothing reads.
+A cotangent that crosses the boundary of a loop or a branch is always a *group* of two arrays: a value and a mask (see
+`control/masks.py`). The compiler later removes the masks that nothing reads. `blocks.py` defines *block* and *chain*.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class BackwardBlock:
             self.add(atom, MaskedCotangent(value, mask))
 
     def run(self) -> None:
-        """Turn the cotangents of the block's outputs into those of its inputs, and undo the restored writes."""
+        """Turn the outputs' cotangents into the inputs' cotangents, and undo the writes to restored chains."""
         if self.plan.parent is not None:
             self._pop_values()
         self._sweep(len(self.block.program.equations))
@@ -91,9 +91,10 @@ class BackwardBlock:
                 return
 
     def _masks_that_allow_skipping(self, stop: int) -> list[Value]:
-        """Return scalar masks such that the equations before `stop` contribute nothing unless one of them is true.
+        """Return scalar masks such that the equations before `stop` contribute nothing unless some mask is true.
 
-        That is the case after a branch that used none of their results, as when a step ends early with `continue`.
+        All masks are false if the branch at `stop` used no result of those equations, as when a step ends early with
+        `continue`. The list is empty if the equations cannot be skipped.
         """
         plan = self.plan
         pending = [g for var, g in self.cotangents.items() if var in self.block.positions]
@@ -124,7 +125,7 @@ class BackwardBlock:
     # The values of the forward pass
 
     def _pop_values(self) -> None:
-        """Pop all that the block has pushed. A size is defined before the arrays whose shapes depend on it."""
+        """Pop the values that the block pushed. Bind each bounded size before popping the arrays that depend on it."""
         plan, program = self.plan, self.block.program
         if scalars := plan.pushed_scalars:
             self.values.update(zip(scalars, Pop(plan.scalar_tape, tuple(var.type for var in scalars))(), strict=True))
@@ -190,7 +191,7 @@ class BackwardBlock:
             value = to_dense(op.vjp(index, g.value, saved, result.type.shape))
             self.add(args[index], unbroadcast_masked(MaskedCotangent(value, g.mask), args[index].type.shape))
         else:
-            # The cotangent of a write's new part is read before the write's window is cleared in place.
+            # Go in reverse, so that for `x[i] = v` the rule for `v` reads `g[i]` before the rule for `x` clears it.
             for index, arg in reversed(list(enumerate(args))):
                 if arg in self.block.active and op.vjp_reads(index) is not None:
                     self.add(arg, apply_vjp_rule(op, index, g, saved, arg.type, result.type))

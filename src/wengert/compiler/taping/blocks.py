@@ -1,4 +1,4 @@
-"""The nest as a tree of blocks, each with the analyses that reverse mode needs.
+"""Represents a nest of loops and branches as a tree of blocks, each with the analyses that reverse mode needs.
 
 A *block* is one program of the nest: the body of a loop, a branch, or the straight-line code around them all. A *chain*
 is an array that a block updates in place: a sequence of *versions* that leads from an input to an output, in which each
@@ -40,7 +40,7 @@ class Chain:
         output: The position of the last version among the block's outputs.
         versions: The versions, from the first to the last.
         writes: For each version but the first, the position of the equation that gives it. That equation may also be a
-            loop or a branch in which the array is a chain again.
+            loop or a branch whose blocks update the array in place.
         written_bytes: An estimate of the largest single write, including the writes in inner blocks.
         is_restored: Whether the forward pass pushes the elements that it overwrites, and the backward pass undoes the
             writes. `planning` decides this.
@@ -129,8 +129,8 @@ class Block:
     def _find_chain(self, output: int) -> Chain | None:
         """Follow the output back through the writes that a backward pass can undo.
 
-        `compiler/in_place.py` follows more ops, because it only asks which buffer a result may reuse. Here every step
-        must overwrite a window whose old elements can be pushed, in all branches and at all levels.
+        `compiler/in_place.py` follows more ops, because it only asks which buffer a result may reuse. Here every op
+        must overwrite a slice whose old elements can be pushed, in all branches and at all levels.
         """
         version = self.program.outputs[output]
         if not version.type.shape:

@@ -15,7 +15,7 @@ from wengert.interpreters.control.loop_op import LoopOp
 from wengert.interpreters.control.loop_vjp import LoopVJP
 from wengert.interpreters.staging import trace_to_program
 
-# Runs a loop on arguments, of which those that are flagged get cotangents. It returns the results and the pullback.
+# Takes a loop, its arguments, and a flag for each argument that needs a cotangent. Returns the results and a pullback.
 Linearizer = Callable[[LoopOp, Sequence[Value], Sequence[bool]], tuple[list[Value], Pullback]]
 
 
@@ -45,11 +45,11 @@ def _expand_outermost(program: Program, linearize: Linearizer) -> Program:
         for op, args, _ in reversed(program.equations)
         if isinstance(op, LoopVJP)
     }
-    # For each forward loop in turn, the flags of the first `LoopVJP` that differentiates it.
+    # For each forward loop in turn, the `wanted` flags of the first `LoopVJP` that differentiates it, or None.
     wanted_flags = iter(
         [wanted_by_loop.pop((op.origin, args), None) for op, args, _ in program.equations if isinstance(op, LoopOp)]
     )
-    pullbacks: dict[Hashable, tuple[Pullback, Sequence[Value]]] = {}  # The arguments keep the ids in the key unique.
+    pullbacks: dict[Hashable, tuple[Pullback, Sequence[Value]]] = {}  # Holding the arguments keeps their ids unique.
 
     def apply(op: Op | MultiOp, args: list[Value]) -> list[Value]:
         if isinstance(op, LoopVJP):

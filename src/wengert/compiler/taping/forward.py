@@ -1,4 +1,4 @@
-"""Traces the forward nest, which also pushes the values that its plan names."""
+"""Traces the forward pass of a nest of loops and branches, which pushes the values that each `BlockPlan` asks for."""
 
 from __future__ import annotations
 

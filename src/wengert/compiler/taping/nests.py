@@ -1,4 +1,4 @@
-"""Linearizes a loop, with everything inside it, by taping."""
+"""Linearizes a loop, with the loops and branches inside it, by saving values on tapes for the backward pass."""
 
 from __future__ import annotations
 

@@ -4,6 +4,8 @@ A value is *pushed* to a tape, *recomputed* from other values, *restored* as a v
 enclosing block. Each choice costs the bytes that it adds to the tapes in one run of the block, and the cheapest wins.
 So an index that follows from the counters is recomputed, a scalar that is read from a changing array is pushed, and a
 long slice of an array in which a step changes one element is read again after the writes have been undone.
+
+`blocks.py` defines *block*, *chain* and *version*.
 """
 
 from __future__ import annotations
@@ -45,10 +47,10 @@ class Option(NamedTuple):
     """A way to get a value in the backward pass.
 
     Attributes:
-        costs: The bytes for each push and each restored chain that would be new. Several values may share these.
+        costs: The bytes added to the tapes, by pushed variable or restored chain. A key that options share counts once.
         reads_chain: Whether the value depends on a restored version of a chain, in this block or in an outer block.
-        last_position: The last equation whose rule can use the value. When the backward pass is at a later equation, it
-            has not yet undone the writes that lead back to the versions.
+        last_position: The last equation whose rule can use the value. At a later equation, the backward pass has not
+            yet restored the versions that the value depends on.
     """
 
     method: Method
@@ -158,7 +160,7 @@ class BlockPlan:
         return args[self.block.first_operand + self.block.input_positions[var]]
 
     def _same_chains(self, chain: Chain) -> list[tuple[BlockPlan, Chain]]:
-        """Return `chain`, and the chains of the op's other branches that have the same input and output."""
+        """Return `chain`, and each chain of a sibling branch with the same input and output, with their plans."""
         assert self.parent is not None
         pairs = [(plan, plan.block.chains.get(chain.output)) for plan in self.parent.children[self.position]]
         return [(plan, other) for plan, other in pairs if other is not None and other.input == chain.input]
@@ -208,7 +210,7 @@ class BlockPlan:
     # Committing to an option
 
     def _provide(self, atom: Atom, position: int, known: dict[Var, Option] | None = None) -> None:
-        """Make `atom` available to the rule of the equation at `position`."""
+        """Make `atom` available to the derivative rule of the equation at `position`."""
         known = {} if known is None else known
         option = self._cheapest(atom, position, known)
         if isinstance(atom, Literal) or self.parent is None or option is self.chosen.get(atom):
@@ -272,7 +274,7 @@ def atoms_read_by_rules(equation: Equation, active: set[Atom]) -> list[Atom]:
 
 
 def operands_of(equation: Equation) -> tuple[Atom, ...]:
-    """Return the operands whose values the equation needs. `Iota` takes only its level from its operand."""
+    """Return the operands whose values the equation needs. `Iota` never reads the value of its operand."""
     return () if isinstance(equation.op, Iota) else equation.args
 
 

@@ -100,8 +100,11 @@ class Program:
     def replay(self, args: Sequence[Value], apply: Apply = apply_op) -> list[Value]:
         """Run the equations on `args` one by one, and return the outputs.
 
-        To transform a program, replay it on tracers, or pass an `apply` that replaces some of the ops. A bounded
-        size becomes its value if that is known, and otherwise a new symbol, since a program may be replayed twice.
+        To transform a program, replay it on tracers, or pass an `apply` that replaces some of the ops.
+
+        An equation may *bind* a symbol to a size that it computes, such as the length of `x[:i]` in a loop (see
+        `sizes/bounded.py`). The replay replaces that symbol with the size if the size is known. Otherwise it makes a
+        new symbol, so that two replays of one program do not share a symbol.
         """
         values = dict(zip(self.inputs, args, strict=True))
         bindings = self._bindings
@@ -127,12 +130,12 @@ class Program:
 
     @CachedProperty
     def _bindings(self) -> dict[Symbol, Var]:
-        """The bounded sizes that the program binds, each with the result of the equation that binds it."""
+        """Maps each symbol that the program binds to the result of the equation that binds it."""
         return {op.symbol: results[0] for op, _, results in self.equations if isinstance(op, SizeBinding)}
 
     @CachedProperty
     def _bounded_symbols_used(self) -> dict[int, list[Symbol]]:
-        """By the id of each equation that needs any of `_bindings`, the symbols in its op and its results."""
+        """Maps the id of an equation to the symbols of `_bindings` in its op and result types, if there are any."""
         found = {id(x): symbols_of((x.op, [var.type for var in x.results])) for x in self.equations}
         return {key: used for key, symbols in found.items() if (used := [x for x in symbols if x in self._bindings])}
 
@@ -210,7 +213,7 @@ class Program:
 
 
 def _bind_size(op: SizeBinding, operands: list[Value], sizes: dict[Symbol, int], apply: Apply) -> list[Value]:
-    """Replay `op`, and enter in `sizes` what its symbol stands for from now on."""
+    """Replay `op`, and record in `sizes` the size that replaces the op's symbol in later equations."""
     (length,), old = operands, op.symbol
     if (size := length.as_bounded_size() if isinstance(length, Tracer) else int(length)) is not None:
         sizes[old] = size

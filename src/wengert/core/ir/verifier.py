@@ -114,7 +114,7 @@ def _type_problem(equation: Equation) -> str | None:
 
 
 def _infer(op: Op, operands: Sequence[ArrayType]) -> ArrayType:
-    # Hashing a size of a running trace would pin it.
+    # During a trace with symbols, skip the cache: hashing a symbolic size would pin it.
     return op.infer(*operands) if open_scopes else _cached_infer(op, *operands)
 
 

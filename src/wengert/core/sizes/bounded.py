@@ -1,8 +1,9 @@
 """The sizes that the body of a loop or a branch computes, such as the length of `x[:i]`.
 
 Such a *bounded size* differs from step to step, so it has no example and allows no guard. It only has a *capacity*, a
-size that it never exceeds. While its body is traced, a question about it has one of three answers: one that the bounds
-prove, a run-time check if an op demands that two sizes be equal, or a `TypeError`.
+size that it never exceeds. While the body is traced, a comparison of such a size is decided by its bounds if possible.
+If an op demands that two sizes be equal, they are assumed equal and checked at run time. Anything else that needs the
+size's value raises a `TypeError`.
 """
 
 from __future__ import annotations
@@ -36,11 +37,11 @@ class BoundedScope:
         refuse: Raises the error that says that Python needs the value of a size.
 
     Attributes:
-        stages: The symbols of the sizes, in order.
+        stages: The symbols of this body's sizes, in order. As in `SizeScope`, each maps to its stage, here always 0.
         abstract: For each of those symbols, the symbol that the finished program has in its place.
         demanded_by: For each symbol that an equality has replaced, the name of the op that demanded the equality.
         single_positions: The lengths of slices such as `x[i : i + 1]`, which are 1 unless they are clamped.
-        ranges: The least and the greatest value of each size and each loop counter, in terms of earlier ones.
+        ranges: The least and the greatest value of each size and each loop counter, in terms of earlier symbols.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class BoundedScope:
         self._refuse = refuse
 
     def new_symbol(self, capacity: int) -> Symbol:
-        if not self.stages:  # Until now, the body has kept the shortcuts of code without symbols.
+        if not self.stages:  # Register only at the first symbol, since an open scope turns off fast paths.
             numbers.open_scopes.append(self)
         name, high = f"n{sum(x.is_bounded for x in self.ranges)}", bounds(capacity)[1]
         symbol = Symbol(name, 0, high, self, is_bounded=True)
@@ -67,7 +68,7 @@ class BoundedScope:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Trace the body in the block."""
+        """Open the scope for a `with` block that traces the body."""
         try:
             yield
         finally:
@@ -102,7 +103,7 @@ class BoundedScope:
         symbol = [x for x in symbols_of(difference) if x.is_bounded][-1]
         rest = substitute_sizes(difference, {symbol: 0})
         coefficient = substitute_sizes(difference, {symbol: from_symbol(symbol) + 1}) - difference
-        # An inner body may never run, so what it demands does not hold for the sizes of this one.
+        # An inner body may never run, so an equality that it demands need not hold for the sizes of this body.
         if not self._is_innermost() or isinstance(coefficient, Symbolic) or abs(coefficient) != 1:
             self._refuse()
         value = -rest * coefficient
@@ -130,7 +131,10 @@ def _open_scope_of(size: int) -> BoundedScope | None:
 
 
 def demand_equal(a: int, b: int, caller: str) -> bool:
-    """Return `a == b`, for a `caller` that raises otherwise. Bounded sizes become equal, under a run-time check."""
+    """Return `a == b`, where the op named `caller` will raise if the result is False.
+
+    Since unequal sizes are an error anyway, bounded sizes are assumed equal, and the body checks that at run time.
+    """
     if type(a) is int and type(b) is int:
         return a == b
     difference = resolve(a - b)
@@ -144,7 +148,8 @@ def demand_equal(a: int, b: int, caller: str) -> bool:
 def must_be_stretched(size: int, target: int) -> bool:
     """Return whether a bounded `size` should be taken to be 1 when it is broadcast with `target`.
 
-    Shapes cannot depend on which of the two ways a broadcast goes in each step, so the bounds choose one.
+    A broadcast needs `size == target` or `size == 1`, and the same case must hold in every step. The second case is
+    chosen if `size` is always less than `target`, or is the length of a slice such as `x[i : i + 1]`.
     """
     if (scope := _open_scope_of(resolve(size))) is None:
         return False

@@ -1,7 +1,7 @@
 """Handles the symbolic sizes that closures and results keep after their trace has ended.
 
 A custom derivative rule may refer to `n = x.shape[0]` of the trace that created it. When the rule is traced for a later
-call, `n` must stand for the size in that call. Other code that runs after the trace needs real numbers.
+call, `n` must stand for the size in that call. Other code that runs after the trace needs plain ints and floats.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class CapturedSizes(NamedTuple):
         return cls(symbols, tuple(map(from_symbol, symbols)))
 
     def bind(self, f: Callable[P, T]) -> Callable[P, T]:
-        """Return a function that calls `f` while each symbol of an ended trace stands for its size."""
+        """Return a function that calls `f` while each symbol of an ended trace resolves to its entry in `sizes`."""
         if not self.symbols:
             return f
 

@@ -62,7 +62,10 @@ class Symbolic:
 
     @property
     def scope(self) -> GuardRecorder | None:
-        """The scope that answers questions about the number. That of its least known symbol decides."""
+        """The scope that decides comparisons of this number, or None if any of its symbols is abstract.
+
+        It is the scope of the newest bounded symbol if there is one, and otherwise the scope of the newest symbol.
+        """
         return min(self.symbols, key=lambda x: (x.scope is not None, not x.is_bounded, -x.number)).scope
 
     def require_scope(self) -> GuardRecorder:
@@ -95,7 +98,7 @@ class Symbolic:
         return self._text()
 
     def _text(self) -> str:
-        """The user's code may compute with the text, so it gets the digits. Listings and messages get the formula."""
+        """Return the pinned digits to user code, which may compute with them, and the formula to wengert's own code."""
         number = resolve(self)
         if not isinstance(number, Symbolic):
             return repr(number)
@@ -112,7 +115,7 @@ class Symbolic:
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return self._python_type, (pin(self),)
 
-    # NumPy gets the real number, because an array of it would not be weakly typed.
+    # NumPy functions get the pinned Python number, which is weakly typed, as a 0-d array of the number would not be.
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(pin(self), dtype)
@@ -200,7 +203,7 @@ def _formula_argument(x: float) -> Polynomial | float:
 
 
 def derive_float(function: Function, *args: float) -> float:
-    """Like `derive`, for a function that returns a float. It is kept forever, so it must not be a closure."""
+    """Like `derive`, for a float result. `function` is kept alive forever, so it must not be a closure."""
     _FLOAT_FUNCTIONS.add(function)
     return _derive_float(function, *args)
 
@@ -212,7 +215,7 @@ def _derive_float(function: Function, *args: float) -> float:
 
 
 def substitute(number: T, value_of: Callable[[Symbol], int]) -> T:
-    """Return `number` with each symbol replaced by `value_of` it, an int or a `Size`. Other objects are unchanged."""
+    """Return `number` with each symbol `s` replaced by `value_of(s)`, an int or a `Size`. Other objects pass as is."""
     return cast("T", _substitute(number.polynomial, value_of)) if isinstance(number, Symbolic) else number
 
 
@@ -262,7 +265,7 @@ def pin(number: T) -> T:
 
 
 def guard_at_most(a: int, b: int) -> bool:
-    """Return whether `a <= b` is provable, or holds under a new guard. This is for a shortcut that is worth a guard."""
+    """Return `a <= b`, adding a guard if needed. Where no guard is possible, return whether `a <= b` is provable."""
     difference = resolve(b - a)
     can_guard = isinstance(difference, Size) and difference.scope is not None and not is_bounded(difference)
     return a <= b if can_guard else provably_at_most(a, b)
@@ -301,7 +304,7 @@ def provably_at_most(a: int, b: int) -> bool:
 def provably_equal(a: object, b: object) -> bool:
     """Return whether two sizes, or two nested tuples of them, are equal for all values of the symbols.
 
-    Use this instead of `==` to choose a shortcut, where the longer way is right for equal sizes too.
+    Use this instead of `==` to choose a fast path without a guard. The general path must be right for equal sizes too.
     """
     if not open_scopes:
         return a == b
@@ -340,7 +343,7 @@ _FLOAT_FUNCTIONS: set[Function] = set()
 
 
 def _on_floats(function: Function) -> Function:
-    """Return a new function that stands for `function` in the formulas whose value is a float."""
+    """Return a wrapper of `function` that is in `_FLOAT_FUNCTIONS`, which marks its formulas as having float values."""
 
     def apply(*args: float) -> float:
         return function(*args)

@@ -54,7 +54,7 @@ class Symbol(Factor):
         high: An upper bound, or infinity.
         scope: The scope that records the guards on this symbol, or None if the symbol is abstract.
         definition: How to compute the symbol from other symbols, unless its value is read from a call.
-        replacement: What the symbol has been found to equal, under a guard. It then takes no further part in a trace.
+        replacement: The polynomial that a guard has shown the symbol to equal. `resolve` substitutes it from then on.
         is_bounded: Whether the body of a loop or a branch computes the symbol, anew each time that it runs.
     """
 
@@ -85,7 +85,7 @@ class Symbol(Factor):
 class Formula(Factor):
     """`function(*args)`, which is opaque to the algebra. `formula` returns one object for equal formulas.
 
-    A formula whose value is a float is never multiplied or added to. Another formula takes it as an argument instead.
+    A formula whose value is a float is never part of a sum or a product. Arithmetic on it builds another formula.
     """
 
     __slots__ = ("args", "final_bounds", "function", "low", "symbols")
@@ -306,7 +306,7 @@ def _bounds_without_a_division(polynomial: Polynomial) -> Bounds | None:
 
 
 def _bounds_from_lower_ends(polynomial: Polynomial) -> Bounds | None:
-    """Count each factor from its lower bound, which cancels terms: with n = 1 + t, `n * m - m` becomes `t * m`."""
+    """Bound a polynomial by writing each factor as its lower bound plus t: for n = 1 + t, `n * m - m` is `t * m`."""
     if len(polynomial[0][0]) < 2:
         return None
     shifted: Polynomial = ()

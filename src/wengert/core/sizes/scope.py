@@ -30,7 +30,7 @@ _PROPERTIES: dict[GuardKind, Callable[[float], object]] = {
 
 
 class SizeGuard(NamedTuple):
-    """Requires that the property `kind` of the polynomial's value is `expected`. The code at `location` asked."""
+    """Requires that the property `kind` of the polynomial's value is `expected`. The code at `location` caused it."""
 
     polynomial: Polynomial
     kind: GuardKind
@@ -58,7 +58,7 @@ class SizeGuard(NamedTuple):
 
 
 class SizeScope:
-    """Creates the symbols of a trace, answers questions about them from their examples, and records the guards.
+    """Creates the symbols of a trace, decides comparisons from the symbols' examples, and records the guards.
 
     Attributes:
         examples: The values of the symbols in the call that is being traced.
@@ -179,7 +179,10 @@ class SizeScope:
             zero = numbers.to_polynomial(numbers.resolve(numbers.from_polynomial(zero)))
 
     def _latest_symbols(self, polynomial: Polynomial) -> list[Symbol]:
-        """Return the symbols of the latest stage, newest first. Only their replacements are computable in time."""
+        """Return the polynomial's symbols of the latest stage, newest first.
+
+        Only these may be replaced: a symbol of an earlier stage is needed before the later symbols are known.
+        """
         stage = self.stage_of(polynomial)
         symbols = [symbol for symbol in polynomials.symbols_in(polynomial) if self.stages.get(symbol) == stage]
         return sorted(symbols, key=lambda symbol: -symbol.number)

@@ -94,7 +94,7 @@ def evaluate_sizes(x: T, values: SymbolValues) -> T:
 
 
 def size_evaluator(x: T) -> Callable[[SymbolValues], T]:
-    """Prepare `evaluate_sizes` for nested tuples that are evaluated often. The result skips the parts without sizes."""
+    """Return a function like `partial(evaluate_sizes, x)` for nested tuples, which skips the parts without sizes."""
     return cast("Callable[[SymbolValues], T]", _size_evaluator(x) or (lambda _: x))
 
 
