@@ -87,7 +87,7 @@ def _axes_and_lengths(name: str, x: Tensor, sizes: Ints | None, axes: Axes, to_r
 def _transform(name: str, x: ArrayLike, sizes: Ints | None, axes: Axes, norm: Norm) -> Tensor:
     """Compute the transform of the public function `name`.
 
-    The prefix of the name selects the transform: "i" is the inverse, "r" has a real signal, and "h" a real spectrum.
+    The prefix of the name selects the transform: "i" is the inverse, "r" means a real signal, and "h" a real spectrum.
     """
     x = as_inexact(x, name)
     inverse = name.startswith("i")

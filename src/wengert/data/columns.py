@@ -28,7 +28,7 @@ class Columns:
         leaves, self.structure = tree.flatten(data, lambda x: isinstance(x, list | range))
         names = [f"data{path}" for path in self.structure.paths()]
         self.arrays = [_as_column(x, f"from_tensor_slices: {name}") for x, name in zip(leaves, names, strict=True)]
-        # For each distinct size of a first axis, this describes one array of that size. A scalar has the key `()`.
+        # For each distinct size of a first axis, a description of one array of that size. A scalar has the key `()`.
         first_axes = {x.shape[:1]: f"{name} has shape {x.shape}" for name, x in zip(names, self.arrays, strict=True)}
         if len(first_axes) != 1 or () in first_axes:
             problem = " and ".join(first_axes.values()) or "there are none"

@@ -152,8 +152,8 @@ class Dataset(Guarded, Restorable):
             columns: Maps the name of each column to read to `str`, `int`, `float`, `bool`, or a function that converts
                 the text. Case, spaces and underscores in names are ignored. By default, all columns are read as `str`.
             defaults: Maps column names to the values that replace missing fields. A field is missing if it is empty or,
-                in a column that is not `str`, if it is a marker such as `NA`. Without a default, that is an error,
-                except in a `str` column.
+                in a column that is not `str`, if it is a marker such as `NA`. A missing field without a default is an
+                error, except in a `str` column.
             names: The names of all columns, for a file that has no header.
             delimiter: The character between fields. By default it is detected: a comma, semicolon, tab or vertical bar.
             quoted: Whether fields may be enclosed in double quotes. Pass False if quotes are ordinary text, as they are
@@ -249,9 +249,9 @@ class Dataset(Guarded, Restorable):
         """Return a dataset of the results of `f` on each element.
 
         Args:
-            f: An ordinary Python function. A tuple is unpacked into its arguments, unless it takes only one argument.
-                Its draws from `wg.random` depend only on the epoch and the element's position. The arrays and
-                containers in its result are copied, so it may reuse a buffer.
+            f: An ordinary Python function. A tuple element is passed as `f(*element)`, unless `f` takes one argument.
+                The function's draws from `wg.random` depend only on the epoch and the element's position. The arrays
+                and containers in its result are copied, so it may reuse a buffer.
 
         >>> pairs = wg.data.Dataset.from_tensor_slices(([1, 2], [10, 20]))
         >>> [total.item() for total in pairs.map(lambda x, y: x + y)]
@@ -260,7 +260,7 @@ class Dataset(Guarded, Restorable):
         return Dataset(MapStage(self._stage, _as_element_function(f, "map"), function_key(f)))
 
     def filter(self, predicate: Callable[..., object]) -> Dataset:
-        """Return a dataset of the elements for which `predicate` is true. It is called as the function of `map` is.
+        """Return a dataset of the elements for which `predicate` is true. `predicate` is called like `f` in `map`.
 
         >>> [x.item() for x in wg.data.Dataset.from_tensor_slices(range(5)).filter(lambda x: x % 2 == 0)]
         [0, 2, 4]
@@ -273,8 +273,8 @@ class Dataset(Guarded, Restorable):
     ) -> Dataset:
         """Return a dataset of the same elements in random order.
 
-        Datasets that derive from the result stay aligned when they are read together. If the result is split by `take`
-        and `skip`, or by `shard`, each part keeps its elements in every epoch.
+        Datasets that derive from the result get the same order when they are read together, as by `zip`. If the result
+        is split by `take` and `skip`, or by `shard`, each part keeps its elements in every epoch.
 
         Args:
             buffer_size: Each element is drawn from a buffer of this many elements. By default the buffer holds all.

@@ -15,7 +15,7 @@ An iterator's state also has these entries. A `RowCursor` is a position that doe
     origin     the `RowCursor` at which this iterator resumed a run with other batch sizes or shards, or zeros
     place      the `RowCursor` of the next element
     layout     two checksums of the stages' settings, which show whether `place` and `position` are still valid
-    frozen     how many leading stages replay their first epoch to stay aligned with a cached branch, unless that is 0
+    frozen     how many leading stages replay their first epoch to match a cached branch's order (omitted if 0)
     generator  the `GeneratorProgress`, if the source is a generator that has been read
 """
 
@@ -51,7 +51,8 @@ from wengert.utils.locks import Lock
 _MAX_POSITION = 2**48  # This leaves room to multiply a position by a batch size in 64 bits.
 
 # An iterator gets its epoch when it is first read, not when it is created. `zip` creates all its iterators before it
-# reads any, so this tells which branches are read together. These iterators have no epoch yet, oldest first.
+# reads any, so iterators that start at the same time are read together.
+# This dict holds the iterators that have no epoch yet, oldest first.
 _unstarted: WeakValueDictionary[int, DatasetIterator] = WeakValueDictionary()
 _serial_numbers = itertools.count()
 _epoch_lock = Lock()  # It protects `_unstarted`, and the seeds and counters in the stages.
@@ -197,7 +198,7 @@ class DatasetIterator(Iterator[Tree], Restorable):
             _restore_seeds(self._stage, epoch, has_begun=True)
 
     def _read_position(self, state: Mapping[str, Tensor], where: str) -> tuple[int, RowCursor]:
-        """Return the saved position as a count of this dataset's elements, and the cursor from which that counts."""
+        """Return the saved position as a count of this dataset's elements, and the cursor where the count starts."""
         names = ["position", "origin", "place", "layout", "keys", "shuffles"]
         require_names(state.keys() - {"frozen", "generator"}, names, where)
         position = _read_integers(state, "position", (), where)
@@ -238,7 +239,7 @@ def dataset_state(stage: Stage) -> dict[str, Tensor]:
     """Return the state of the dataset that ends in `stage`: the seeds and counters that decide its future epochs."""
     with _epoch_lock.current:
         _start_iterators(stage.root)
-        # Only the seeds upstream of a cache outlast an epoch, and the last cache has the most of them.
+        # Only the seeds upstream of a cache outlast an epoch, and the last cache holds all of those seeds.
         seeds = max((cache.function_seeds for cache in stage.find_all(CacheStage)), key=len, default=())
         return _make_state(Epoch(seeds, {x: (x.seed, x.epochs_begun) for x in stage.find_all(ShuffleStage)}))
 

@@ -8,9 +8,9 @@ The problem:
     Dataset.from_generator(generate).shard(num_ranks, rank)
 
 The shards overlap, some files are never read, and nothing fails. So each rank computes two checksums of an epoch: one
-that ignores the order of the elements, and one that depends on it. The ranks exchange them at their next collective
-operation. If the first agrees and the second does not, the ranks have permuted the same elements differently. If the
-first differs too, the cause may be harmless noise from augmentation, and nothing is raised.
+that ignores the order of the elements, and one that depends on it. The ranks exchange both at their next collective
+operation. If only the order-dependent checksum differs, the ranks have permuted the same elements differently. If both
+checksums differ, the cause may be harmless noise from augmentation, and nothing is raised.
 """
 
 from __future__ import annotations

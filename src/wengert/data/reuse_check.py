@@ -10,8 +10,8 @@ The problem:
 
 A batch of these elements holds the last row many times over. `snapshot.py` prevents this for arrays and containers by
 copying them. An arbitrary object cannot be copied safely: the copy would lose its identity, and might duplicate a large
-table or an open file. So such objects are remembered for a few elements. If one comes again and has changed, the epoch
-raises an error.
+table or an open file. So such objects are remembered for a few elements. If an object is yielded again and has
+changed, reading the dataset raises an error.
 """
 
 from __future__ import annotations

@@ -153,7 +153,7 @@ class RangeRegistry:
         for enclosing in self.records.values():
             if enclosing.positions.contains(positions):  # `train.take(100)` must stay within `train`.
                 record.pool = record.pool.intersection(enclosing.pool)
-        # What the range drew before it became part of a split was only a peek, and does not count as a leak.
+        # Any reads of this range before it became part of a split count as peeks, and not as a leak.
         record.drawn_from = record.drawn_from.intersection(record.pool)
         if is_exact:
             _live_registries.add(self)
@@ -164,7 +164,7 @@ class RangeRegistry:
         parts = [record for record in self.records.values() if record.forms_split_with(new)]
         similar = [other for other in _live_registries if other.pipeline_key == self.pipeline_key and other is not self]
         for other in similar:
-            # If this pipeline has the same range, then the other pipeline is an earlier copy of the same split.
+            # Skip the ranges that this pipeline has too: the other pipeline is then an earlier copy of the same split.
             candidates = [x for x in other.records.values() if x.positions not in self.records]
             candidates = [x for x in candidates if x.forms_split_with(new)]
             if candidates and other.describe_data() == self.describe_data():  # This may read all the data.
@@ -269,7 +269,7 @@ def permute_within_parts(
     positions = np.arange(start, start + len(elements))
     part_labels = [positions % period for period in periods]
     part_labels.append(np.searchsorted(pool, positions, "right"))
-    # Both sorts group the indices by part. Within a part, the first keeps their order, and the second is random.
+    # Both sorts group the indices by part. Within a part, `destinations` is in order, and `sources` is random.
     destinations = np.lexsort([positions, *part_labels])
     sources = np.lexsort([rng.permutation(len(elements)), *part_labels])
     permutation = np.empty(len(elements), np.int64)

@@ -186,8 +186,8 @@ class _FiniteDifferences:
             agrees = _max_abs(analytic - numeric) <= _SAFETY_FACTOR * error + tolerance * scale < np.inf
             errors.append(error)
             comparisons.append(_DerivativeComparison(agrees, error < _CONCLUSIVE_ERROR * scale, analytic, numeric))
-        # The error falls with the step until rounding takes over. Use the first conclusive step at which it stops
-        # falling.
+        # The error falls with the step until rounding takes over. Use the first conclusive step at which the
+        # error stops falling.
         for comparison, (error, next_error) in zip(comparisons, pairwise([*errors, np.inf]), strict=True):
             if comparison.is_conclusive and error <= next_error:
                 return comparison
@@ -210,7 +210,7 @@ class _DerivativeChecker:
     def _directions(self, index: int) -> Iterator[NumpyArrays]:
         """Yield one random direction of primal `index`, scaled by `max(abs(x), 1)`, by `abs(x)` and by 1.
 
-        A later scaling is used only if the comparisons along the earlier ones are not conclusive.
+        A later scaling is used only if the comparisons with the earlier scalings are not conclusive.
         """
         x = self.primals[index]
         tangent = self._random_like(x)
@@ -220,7 +220,7 @@ class _DerivativeChecker:
     def check(self, f: TensorListFunction, order: int, inner_modes: str = "") -> None:
         """Check each mode that `f` supports, and then the higher orders.
 
-        If `f` is itself a derivative, `inner_modes` says which, as in " over reverse".
+        If `f` is itself a derivative, `inner_modes` names the modes that produced `f`, as in " over reverse".
         """
         outputs = _evaluate(f, self.primals)
         cotangents = [np.where(np.isfinite(y), self._random_like(y), 0) for y in outputs]

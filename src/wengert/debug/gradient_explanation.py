@@ -63,7 +63,7 @@ class DependencyNode:
     Attributes:
         parents: The nodes of the operands that depend on the variable.
         is_differentiable: Whether some path from the variable to this value has a derivative.
-        cut: Why the derivative is lost, if an operand still had one and this value has none.
+        cut: Why the derivative is lost, if an operand is differentiable and this value is not.
     """
 
     parents: Sequence[DependencyNode]
@@ -125,7 +125,7 @@ class DependencyInterpreter(Interpreter):
 
 
 def _has_derivative(op: Op | MultiOp, operand: int) -> bool:
-    """Return whether `op` is differentiable in this operand. An op with several results always counts as such."""
+    """Return whether `op` is differentiable in this operand. For a `MultiOp`, the answer is always True."""
     return not isinstance(op, Op) or op.vjp_reads(operand) is not None
 
 
@@ -154,8 +154,8 @@ class DependencyFrame(Frame):
 
     Attributes:
         variable: The variable's node in the autograd graph.
-        outer_nodes: For each captured tensor that depends on the variable, this maps its proxy's node in the autograd
-            graph to its own node outside the frame.
+        outer_nodes: For each captured tensor that depends on the variable, this maps the autograd node of the
+            tensor's proxy to the tensor's node outside the frame.
     """
 
     def __init__(self, interpreter: DependencyInterpreter, variable: Node) -> None:
@@ -286,7 +286,7 @@ def explain_gradient(loss_fn: Callable[[], object], variable: Tensor) -> str:
             loss = as_tensor_or_number(loss_fn(), "explain_gradient: the result of loss_fn")
             loss_node = frame.node_of(loss)
             loss_dependency = interpreter.dependency_of(functionalization.export_value(frame, loss))
-        # The backward pass has two steps: from the loss to the captured tensors, and from those to the variable.
+        # The backward pass has two steps: from the loss to the captured tensors, and from there to the variable.
         cotangents = backpropagate([(loss_node, history.ones_cotangent(loss))], list(frame.outer_nodes))
         seeds = [(node, g) for node, g in zip(frame.outer_nodes.values(), cotangents, strict=True) if g is not None]
         (gradient,) = backpropagate(seeds, [variable_node])

@@ -120,7 +120,7 @@ def collapse(boxes: list[GraphBox]) -> list[GraphBox]:
 
 
 def _collapse_chains(boxes: list[GraphBox]) -> list[GraphBox]:
-    """Merge each light box into its user, if it has only one user and that is light too."""
+    """Merge each light box into the box that uses its result, if there is only one such box and it is light too."""
     user_counts = Counter(parent for box in boxes for parent in set(box.parents))
     merged = set()
     for box in boxes:

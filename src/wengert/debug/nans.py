@@ -41,7 +41,7 @@ _TAG_SHIFT = {4: 0, 8: 29}  # float64 has 29 more fraction bits than float32
 
 
 class NanOrigin(NamedTuple):
-    """The op at which a NaN was first seen. Either the op produced the NaN, or an argument had it without a tag."""
+    """The op at which a NaN was first seen. The op either produced the NaN, or got it untagged in an argument."""
 
     location: SourceLocation
     was_in_argument: bool = False
@@ -109,7 +109,7 @@ class NanDetector(debug_hooks.DebugHook):
     """Tags each new NaN, and raises when a NaN reaches a result.
 
     A NaN that is computed but never read is reported at the end of the block, unless an op such as `where` has
-    discarded it. The first two attributes keep track of such NaNs.
+    discarded it. `undiscarded_ids` and `unused_arrays` keep track of the unread NaNs.
 
     Attributes:
         undiscarded_ids: An ordered set of the origins whose NaN has not been discarded: the last op that had the NaN

@@ -161,7 +161,7 @@ def _all_reduce_mean(world: World, tensors: Mapping[str, Tensor], model_label: s
 
 
 def _buckets(values: Mapping[str, Value]) -> Iterator[tuple[DType, dict[str, Value]]]:
-    """Yield groups of values with the dtype in which they are summed. A value that exceeds a bucket gets its own."""
+    """Yield groups of values with the dtype in which they are summed. An oversized value is a group by itself."""
     for dtype in dict.fromkeys(compute_dtype(x.dtype) for x in values.values()):
         bucket: dict[str, Value] = {}
         element_count = 0

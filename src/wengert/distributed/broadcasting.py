@@ -52,7 +52,7 @@ def broadcast(x: T, /) -> T:
     communicator = job.world._communicator
     if communicator is None:
         return x
-    # Drop the pending comparisons of weights between the ranks, because this call may be what makes them equal.
+    # Drop the pending comparisons of weights between the ranks, because the weights may differ until this call.
     job.fingerprints.clear()
     communicator.check_consistency(CollectiveSignature("broadcast", tuple(f"with {name}" for name in parts)))
     commits: list[Commit] = []
@@ -90,7 +90,7 @@ def _name_prefix(path: AccessPath) -> str:
 
 
 def _state_of(part: _Stateful) -> Mapping[str, Tensor]:
-    """Return the tensors that rank 0 sends. For a module, these are more than its `state_dict`."""
+    """Return the tensors that rank 0 sends. For a module, they include some that its `state_dict` omits."""
     if not isinstance(part, Module):
         return {_BARE_TENSOR: part} if isinstance(part, Tensor) else part.state_dict()
     walk = Walk(part)  # lists the module's tensors and sublayers

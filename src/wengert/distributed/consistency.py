@@ -2,8 +2,8 @@
 
 Before each collective, the ranks compare its *signature*, which describes the call, and the *fingerprints*, a few
 numbers that summarize each tensor that must be equal on all ranks. `mpi.py` first compares one hash of all that, and
-comes here only if the hashes differ. That alone is no error: for example, fingerprints may differ by rounding, and one
-rank may have registered tensors that the others have not.
+comes here only if the hashes differ. Different hashes need not be an error: fingerprints may differ by rounding, and
+one rank may have registered tensors that the others have not.
 
 A *rank* is one process of the job. A `ReplicatedTensors` names a group of tensors that must be equal on all ranks, such
 as a model's weights.
@@ -16,7 +16,8 @@ import numpy as np
 from wengert.core.world import CollectiveSignature, ReplicatedTensors
 from wengert.ops.replica_check import first_unequal_tensor
 
-# A rank that ends runs one last check with this signature, so that a rank that calls a collective raises, not hangs.
+# A rank runs one last check with this signature when its program ends. Another rank that still calls a collective then
+# raises instead of hanging.
 PROGRAM_END = CollectiveSignature("the end of its program")
 _MAX_DETAIL_LENGTH = 200  # in characters
 
@@ -24,11 +25,11 @@ _RankText = tuple[int, str]  # a rank, and what an error message says about it
 
 
 class CollectiveMismatchError(RuntimeError):
-    """The ranks have called different collectives. All raise this from the same check, so they can catch it."""
+    """The ranks have called different collectives. Every rank raises this in the same check, and may catch it."""
 
 
 class ReplicaMismatchError(RuntimeError):
-    """A tensor or the order of the data differs between the ranks. All raise this, even ranks that are ending."""
+    """A tensor or the order of the data differs between the ranks. Every rank raises this, even while exiting."""
 
 
 def check_ranks_agree(
@@ -54,7 +55,7 @@ def _check_same_call(signatures: Sequence[CollectiveSignature]) -> None:
 
 
 def _check_same_model(signatures: Sequence[CollectiveSignature]) -> None:
-    """Raise if two ranks average for different models or optimizers. Ranks that do not know theirs are skipped."""
+    """Raise if two ranks average for different models or optimizers. Ranks without a model label are skipped."""
     texts = [
         (rank, f"{signature.operation}, for {signature.model_label}")
         for rank, signature in enumerate(signatures)

@@ -32,7 +32,8 @@ _SHUTDOWN_TIMEOUT_SECONDS = 3
 def _ended_with_exception() -> bool:
     """Return whether an exception ended the program. This works even if the user has replaced our `sys.excepthook`."""
     traceback: TracebackType | None = getattr(sys, "last_traceback", None)
-    # Python stores an uncaught exception's traceback there. Tools such as pytest do too, but theirs has a caller.
+    # Python sets `sys.last_traceback` for an uncaught exception. Tools such as pytest set it too, but their tracebacks
+    # start in a frame that has a caller.
     return traceback is not None and traceback.tb_frame.f_back is None
 
 
@@ -104,8 +105,9 @@ class FailureHandler:
 class _ReportingSystemExit(SystemExit):
     """A `SystemExit` that tells the handler its code, but only if it really ends the program.
 
-    Python passes the exit status to no hook, and the user's code may catch a `SystemExit`. But the interpreter reads
-    `code` from an uncaught one after all Python frames have ended, so a read without a calling frame is that read.
+    Python passes the exit status to no hook, and the user's code may catch a `SystemExit`. But if the exception is not
+    caught, the interpreter reads its `code` after all Python frames have ended. So a read of `code` without a calling
+    frame means that the program is exiting.
     """
 
     def __init__(self, error: SystemExit, handler: FailureHandler) -> None:

@@ -16,7 +16,7 @@ class ModelLabels:
     def __init__(self) -> None:
         self._labels = WeakIdentityMap[object, str]()
         self._registered_count = 0
-        self._previous_variable_time = -1  # when the variable that was labeled last had been created
+        self._previous_variable_time = -1  # the creation time of the most recently labeled variable
 
     def register(self, x: object) -> None:
         """Give `x` the next number, unless it has a label. All ranks must register their objects in the same order."""

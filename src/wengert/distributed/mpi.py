@@ -26,7 +26,7 @@ from wengert.core.world import AverageRequest, CollectiveSignature, Communicator
 from wengert.distributed.consistency import PROGRAM_END, check_ranks_agree
 
 T = TypeVar("T")
-_MAX_MESSAGE_BYTES = 1 << 30  # before MPI 4, which includes Open MPI, a count is a 32-bit integer
+_MAX_MESSAGE_BYTES = 1 << 30  # a count is a 32-bit integer in Open MPI, and in any MPI before version 4
 _SPIN_SECONDS = 0.05  # how long a rank polls for the others to arrive before it starts to sleep between polls
 _SLEEP_SECONDS = 0.001
 _yield_core = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -66,7 +66,7 @@ def _hash_signature(signature: CollectiveSignature) -> int:
 
 
 def _unique_keys(requests: Sequence[AverageRequest]) -> list[bytes]:
-    """Return a distinct key for each request. Equal keys, as copies of one model have, are numbered in order."""
+    """Return a distinct key for each request. Copies of a model have equal keys, so equal keys get numbered."""
     counts = Counter[bytes]()
     keys = []
     for key, values in requests:

@@ -5,8 +5,8 @@ mix unrelated numbers. Instead, each rank files an `AverageRequest` whose key is
 summarize the values) of the weights in and around the layer. The consistency check, which the ranks run before each
 collective, then averages only the requests whose keys all ranks have.
 
-A *rank* is one process, and `job` holds its pending requests. Both steps are subclasses of `Exchange`, an op with side
-effects, so that their `perform` methods run in every call of a jitted function too.
+A *rank* is one process, and `job` holds its pending requests. `RequestAverage` and `CollectAverage` are subclasses of
+`Exchange`, an op with side effects, so that their `perform` methods run in every call of a jitted function too.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,9 +1,9 @@
 """Finds the weights that `average_gradients` compares between the ranks, and the statistics that it averages.
 
-Its argument may be a whole model, but also a list of parameters or bare gradients, which say nothing about frozen
-layers or running statistics. Those are found through two records that are kept during training: which tensor each
-gradient was taken with respect to (`tensors/gradient_sources.py`), and which layers ran just before a weight's layer
-(`nn/machinery/call_log.py`).
+`average_gradients` may get a whole model, but also a list of parameters or bare gradients, which say nothing about
+frozen layers or running statistics. Such layers and statistics are found through two records that are kept during
+training: which tensor each gradient was taken with respect to (`tensors/gradient_sources.py`), and which layers ran
+just before a weight's layer (`nn/machinery/call_log.py`).
 
 A *rank* is one process of the job. A layer is *upstream* of a weight if it has no trainable weights and ran just before
 that weight's layer. A `Walk` lists a module's tensors, each with its path and its role: parameter, frozen weight, state
@@ -33,7 +33,7 @@ class ModelReplica:
         frozen_upstream_weights: The weights of frozen layers outside the tree that ran just before its layers.
         statistics: The running statistics that are averaged together with the gradients, by name.
         outside_statistics: For each other layer that has run in training mode, its running statistics and the weights
-            in and around it. They are averaged only if those weights are equal on all ranks.
+            in and around it. The statistics are averaged only if those weights are equal on all ranks.
     """
 
     def __init__(self, leaves: Mapping[str, object], are_weights: bool) -> None:
@@ -61,8 +61,8 @@ class ModelReplica:
         # The indices of the leaves whose layer is a `BatchNorm` in training mode.
         averaged_indices = {n for x, _, n in walk.leaf_locations if isinstance(x, BatchNorm) and x.training}
         for n, (path, role, origin) in enumerate(zip(walk.paths, walk.roles, walk.origins, strict=True)):
-            # A leaf's origin is the weight that it is, or is the gradient of. Under `jit`, the origin of an argument
-            # may be another weight in each call, and is then skipped.
+            # The origin of a weight is the weight itself, and the origin of a gradient is its weight. Under `jit`, an
+            # argument may have a different origin in each call, and is then skipped.
             x, varies_by_call = origins.resolve(origin)
             if x is None or varies_by_call:
                 continue

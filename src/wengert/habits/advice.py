@@ -18,7 +18,7 @@ import wengert
 from wengert.habits.table import Habit, habits
 from wengert.utils.interrupts import import_uninterrupted
 
-# If several of these have a name, the first is suggested.
+# If several of these modules export a name, the first such module is suggested.
 _PUBLIC_MODULES = "wg wg.nn wg.linalg wg.special wg.random wg.optim wg.data wg.fft wg.debug wg.tree wg.nn.initializers"
 _NUMPY_MODULES = {"wg": np, "wg.linalg": np.linalg, "wg.fft": np.fft}
 
@@ -128,7 +128,7 @@ def _keyword_remedies(keywords: Iterable[str], accepted: Collection[str]) -> lis
 
 
 def _narrow_to_accepted(habit: Habit, accepted: Collection[str]) -> Habit | None:
-    """Fit advice that offers keywords, such as "`axis=` or `axes=`", to a function. Return None if it takes none."""
+    """Narrow advice such as "`axis=` or `axes=`" to a keyword in `accepted`. Return None if there is none."""
     offered = re.findall(r"`(\w+)=`", habit.advice) if re.match(r"`\w+=`", habit.advice) else []
     usable = [keyword for keyword in offered if keyword in accepted]
     if offered and not usable:

@@ -59,7 +59,7 @@ class BatchInterpreter(Interpreter):
         values = [self.unwrap(x) for x in args]
         batched = [self.owns(x) for x in args]
         if isinstance(op, Collective) and op.axis.name == self.axis_name:
-            # A result that all shards share, such as that of `psum`, has no batch axis.
+            # Each lane is one shard. A result that all shards share, such as that of `psum`, has no batch axis.
             shards = broadcast_batch_axis(values, batched)[0]
             return self.wrap(op.apply_to_shards(shards), batched=not op.result_is_replicated)
         return BatchTracer(self, op.batch(values, batched))

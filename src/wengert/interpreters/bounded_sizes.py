@@ -1,7 +1,10 @@
 """Traces the body of a loop or a branch, in which a traced integer may become a bounded size.
 
-The interpreter follows integer arithmetic back to the loop counters, as polynomials. That shows which slices have equal
-lengths, and which have a static length because their bounds are never clamped.
+A *bounded size*, such as the length of `x[:i]`, differs from step to step but never exceeds a known *capacity*.
+
+The interpreter gives each integer a *formula*: a polynomial in the loop counters, the sizes and any unknown integers.
+The formulas show which slices have equal lengths, and which have a static length because their bounds are never
+clamped. For example, `x[i : i + 2]` has length 2 if `i` is in `range(len(x) - 1)`.
 """
 
 from __future__ import annotations
@@ -33,7 +36,7 @@ _MAX_CAPACITY = 2**31  # Memory is planned for the capacity, so a looser bound t
 
 
 class _IntegerSymbol(Symbol):
-    """Stands for a traced integer that is no size, such as a loop counter. It never becomes part of a program."""
+    """Stands for a traced integer that is not a size, such as a loop counter. It never appears in a program."""
 
     __slots__ = ()
 
@@ -47,7 +50,7 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
         self.sizes = BoundedScope(outer, lambda: staging.level is self, self._refuse)
         self._formulas: dict[Atom, int] = {}
         self._unknowns: list[Var] = []  # The integers whose formula is a symbol of their own.
-        self._lengths: list[tuple[int, Symbol]] = []  # The key and the symbol of each bounded size.
+        self._lengths: list[tuple[int, Symbol]] = []  # Each bounded size's key and symbol. Equal keys, equal sizes.
         self._masks: dict[Symbol, MaskUses] = {}  # By the symbol for the number of true elements.
 
     def _refuse(self) -> NoReturn:
@@ -190,9 +193,9 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
         return program.map_sizes(resolve)
 
     def _check_of_length(self, length: Atom, symbol: Symbol) -> list[Equation]:
-        """Return equations that check that `length` has the value that has replaced `symbol`.
+        """Return equations that check `length` at run time, after an op has required `symbol` to equal another size.
 
-        They take the place of the symbol's definition, because everything from there on relies on that value.
+        The check replaces the equation that defined `symbol`, because all later equations rely on the equality.
         """
         expected = resolve(from_symbol(symbol))
         message = (

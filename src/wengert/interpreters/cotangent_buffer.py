@@ -1,6 +1,6 @@
 """The cotangent of an array that eager code has written piece by piece, which the backward pass updates in place.
 
-The adjoint of a write reads a part of the cotangent and clears that part, and the adjoint of a read adds to a part. One
+The vjp of a write reads a part of the cotangent and clears that part, and the vjp of a read adds to a part. One
 buffer serves all the versions of the array in turn, so a loop of reads and writes costs only the size of those parts.
 """
 
@@ -29,7 +29,7 @@ _MAX_VIEW_DEPTH = 8  # Without a limit, each view of a long chain would search t
 
 
 class _Term(NamedTuple):
-    """A contribution to the elements in `window`, or to those at `indices` if there are any, which may repeat."""
+    """A contribution to the elements in `window`, or at `indices` if those are given. An index may repeat."""
 
     window: tuple[int | slice, ...]
     indices: tuple[np.ndarray, ...]
@@ -41,7 +41,7 @@ class CotangentBuffer(DeferredCotangent):
     """A masked cotangent whose arrays may be overwritten.
 
     Attributes:
-        value: An eager value. It is a tracer if the backward pass is itself being differentiated or batched.
+        value: A NumPy array, or a tracer around such arrays if the backward pass is itself differentiated or batched.
         mask: A NumPy array of the same shape.
         is_private: Whether nothing else refers to the arrays. Otherwise they are copied before they are changed.
     """
@@ -56,7 +56,7 @@ class CotangentBuffer(DeferredCotangent):
         return MaskedCotangent(self.value, self.mask) if with_mask and not self.mask.all() else self.value
 
     def take(self, path: Sequence[ViewOp]) -> Value | MaskedCotangent:
-        """Return the cotangent of the elements that `path` leads to, and mask those elements out."""
+        """Return the cotangent of the elements that the view ops in `path` select, and clear those elements."""
         value = copy_arrays(read_through(self.value, path), lambda _: True)
         mask = np.array(read_through(self.mask, path))
         update = ViewUpdate(path, self.is_private)
@@ -71,7 +71,7 @@ class CotangentBuffer(DeferredCotangent):
         return accumulate(self.resolve(with_mask=True), resolve(other, with_mask=True))
 
     def add_to_view(self, views: Sequence[Slice | Reshape | Transpose], g: Cotangent) -> bool:
-        """Try to add `g` to the elements that `views` lead to, and return whether that succeeded."""
+        """Try to add `g` to the elements that the chain of `views` selects, and return whether that succeeded."""
         if not self.is_private or type(self.value) is not np.ndarray or (terms := _terms_of(g)) is None:
             return False
         value, mask = self.value, self.mask
@@ -127,7 +127,7 @@ def _value_and_mask(g: Value | MaskedCotangent) -> tuple[Value, Value]:
 
 
 def _is_short_index(indices: Sequence[Value]) -> bool:
-    """Return whether `indices` are NumPy arrays that make too few updates to need a sum in a wider dtype."""
+    """Return whether `indices` are NumPy arrays, and few enough that their updates can be summed in the same dtype."""
     return all(type(i) in NUMPY_TYPES for i in indices) and np.broadcast(*map(np.asarray, indices)).size <= MANY_UPDATES
 
 
@@ -147,7 +147,7 @@ def backward_of_write(node: Node, g: Cotangent, needed: set[Node]) -> list[tuple
 
 
 def add_to_base(node: Node, g: Cotangent, pending: dict[Node, Cotangent], targets: Collection[Node]) -> bool:
-    """If `node` is a view of an array that has a buffer, try to add `g` to that buffer, and return whether it was.
+    """If `node` is a view of an array that has a buffer, try to add `g` to that buffer. Return True on success.
 
     For `x.T[i]`, this avoids the cotangent of `x.T`, which is as large as `x`.
     """

@@ -1,8 +1,8 @@
-"""Computes on whole arrays where a body selects elements with a mask only to sum them or to write them back.
+"""Rewrites boolean indexing in a loop or branch as `where`, if the selected elements are only summed or written back.
 
 `z[m] = f(z[m])` becomes `where(m, f(z), z)`, and `x[m].sum()` becomes `where(m, x, 0).sum()`. That takes one vectorized
-pass instead of several serial ones, and needs no bounded size, so it also suits `vmap` and every device. The *dense*
-form of a selection is the array from which the mask would select it.
+pass instead of several serial ones, and no size depends on the mask, so it also suits `vmap` and every device. The
+*dense* form of a selection is the same computation on the whole array: for `f(z[m])`, it is `f(z)`.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from wengert.ops.size_values import BoundedSize, SizeValue
 
 
 class MaskUses(NamedTuple):
-    """A mask, and the index arrays of its true elements, which each use of the mask has computed anew."""
+    """A mask, and for each use of the mask, the index arrays of the true elements that this use has computed."""
 
     mask: Atom
     indices: list[tuple[Atom, ...]]
@@ -71,7 +71,7 @@ def without_selections(program: Program, uses: MaskUses, count: Symbol, abstract
 
 
 def _is_selection(x: Atom, indices: Sequence[Atom], uses: MaskUses) -> bool:
-    """Return whether the mask selects single elements of `x`. For whole rows, skipping the others would be faster."""
+    """Return whether the mask selects single elements of `x`. For whole rows, indexing is faster than `where`."""
     return indices in uses.indices and provably_equal(x.type.shape, uses.mask.type.shape)
 
 

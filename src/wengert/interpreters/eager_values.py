@@ -31,7 +31,7 @@ def copy_arrays(x: Value, should_copy: Callable[[np.ndarray], bool]) -> Value:
 
 
 def copy_if_small_view(x: Value) -> Value:
-    """Return `x` in a form that can be kept without making the next write to a much larger array copy that array."""
+    """Copy `x` if it is a small view of a written array. Keeping the view would make the next write copy that array."""
     return copy_arrays(x, is_small_view_of_written_array)
 
 

@@ -156,7 +156,7 @@ def metadata_with_location(op: Op | None) -> NodeMetadata | None:
 
 
 class _MaskedSourceNode(Node):
-    """A source node for an input of a loop body, branch or call. An op outside uses the mask of its cotangent."""
+    """A source node for an input of a loop body, branch or call. An op in the caller uses its cotangent's mask."""
 
     __slots__ = ()
 

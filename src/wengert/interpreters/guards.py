@@ -99,13 +99,13 @@ class GuardingInterpreter(StagingInterpreter):
     """A staging interpreter that knows the values of its inputs, and so can compute any traced value on demand.
 
     Attributes:
-        path: The outcomes that the first guards must take, or None if guards are not allowed. A compiled program
-            found these outcomes. They override what is computed here, because NumPy may round differently.
+        path: The outcomes that the first guards must take, or None if guards are not allowed. A run of a compiled
+            program found these outcomes. They override the values computed here, because NumPy may round differently.
         outcomes: The outcome of each guard that has been traced so far.
         locations: For each guard, the line of the user's code that read the value.
         branches: Descriptions of the conditions and branches that led to the code being traced, for error messages.
         foldable: The inputs that are captured NumPy arrays, and so may be treated as constants if NumPy reads them.
-            Each has a function that guards the array's contents in that case.
+            Each maps to a function that is called in that case, and adds a guard on the array's contents.
         loop_detector: If it is set, it warns about a long Python loop.
         on_check: If it is set, it is called for each check that is added to the program.
         scope: The scope of the trace's symbols, or None if all sizes are static.
@@ -183,7 +183,10 @@ class GuardingInterpreter(StagingInterpreter):
         return super().size_of(x)
 
     def bounded_size_of(self, x: Tracer) -> int | None:
-        """Outside a body, the size becomes an ordinary one, which may be saved for a backward pass."""
+        """Return `x`, a size such as the length of `y[:i]` in a replayed loop body, as an ordinary size.
+
+        An ordinary size may be saved for a backward pass. Inside a loop or branch, which allows no guards, return None.
+        """
         return None if self.path is None else max(self.size_of(x), 0)  # `max` tells a symbol its lower bound.
 
     def _size_of_atom(self, atom: Atom, depth: int) -> int:
@@ -221,7 +224,7 @@ class GuardingInterpreter(StagingInterpreter):
         return from_symbol(symbol)
 
     def _are_computed_alike(self, a: Atom, b: Atom, max_ops: int) -> bool:
-        """Return whether the same ops, of which at most `max_ops` are compared, compute both from the same values."""
+        """Return whether the same ops compute `a` and `b` from the same values. Give up after `max_ops` ops."""
         pending = [(a, b)]
         while pending:
             a, b = pending.pop()

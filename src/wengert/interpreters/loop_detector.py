@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from wengert.utils.packages import is_library, module_of
 from wengert.utils.source_info import user_line, warn
 
-_MIN_EQUATIONS = 1000  # Shorter traces do not pay for a look at the stack.
+_MIN_EQUATIONS = 1000  # Inspecting the Python stack is slow, so it starts only after this many equations.
 _LONG_LOOP = 1000
 
 

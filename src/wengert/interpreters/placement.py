@@ -86,7 +86,7 @@ class DeviceInterpreter(Interpreter):
         return self._run_single_op(op, args)
 
     def _run_single_op(self, op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
-        # A broadcast NumPy operand is uploaded without its repeats, and the program broadcasts it again.
+        # A broadcast NumPy operand is uploaded in its shape before broadcasting, and the program broadcasts it again.
         inputs = [x if isinstance(x, DeviceArray) else unbroadcast(np.asarray(x)) for x in args]
         # Loops and callbacks are new objects each time, so caching their programs would only keep them alive.
         call_for = self._cached_call_for if isinstance(op, Op | Routine) else _call_for

@@ -155,7 +155,7 @@ class Recorder(Interpreter):
         if reads:
             saved_x = x if 0 in reads else UNSAVED
             saved_y = y if y is not None and 1 in reads else UNSAVED
-            # The tests only spare most ops two calls. A value is a view if it has a base, or may wrap one.
+            # These conditions only save time. An array is a view if it has a `base`, and a tracer may wrap a view.
             if written_arrays and getattr(saved_x, "base", True) is not None:
                 saved_x = copy_if_small_view(saved_x)
             if written_arrays and getattr(saved_y, "base", True) is not None:
@@ -209,7 +209,7 @@ def vjp_flat(
 ) -> list[Cotangent | None]:
     """Run `f(args)`, and return the cotangents of the `wanted` arguments, given the cotangents `seeds` of the results.
 
-    The returned list has one item for each wanted argument, and so has `with_masks`, which says whether the cotangent
+    The result and `with_masks` both have one item for each wanted argument. `with_masks` says whether the cotangent
     should keep its mask. The cotangent of a half-precision argument is left in float32.
     """
     recorder = Recorder("grad")
@@ -245,7 +245,7 @@ def transpose_jvp(
 def _linearize(
     op: MultiOp, args: Sequence[Value], wanted: Sequence[bool]
 ) -> tuple[list[Value], Sequence[bool], Pullback]:
-    """Like `op.linearize`, but also for a `Routine`, which cannot import `transpose_jvp` from its lower package."""
+    """Like `op.linearize`, but also for a `Routine`, whose package `ops` may not import `transpose_jvp`."""
     if not isinstance(op, Routine):
         return op.linearize(args, wanted)
     results = op(*args)

@@ -22,7 +22,7 @@ from wengert.ops.transfer import move
 
 Seeds = Iterable[tuple[Node, Cotangent]]  # The nodes at which a pass starts, each with its cotangent.
 
-_SPECIAL_OPS = frozenset([type(None), Cast, ViewUpdate])  # For their nodes, the pass does more than run the rule.
+_SPECIAL_OPS = frozenset([type(None), Cast, ViewUpdate])  # For these ops, the pass does more than run the vjp rule.
 
 
 class BackwardPass:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from wengert.data.csv.numerals import number_readings
 
 _DELIMITERS = ",;\t|"
-# A file with a single column has no delimiter, so any candidate fits it. Two must not be chosen: a comma
-# would split `2,5`, and a semicolon would make the number parser assume a decimal comma.
+# A file with a single column has no delimiter, so any candidate fits it. Two candidates must not be
+# chosen: a comma would split `2,5`, and a semicolon would make the number parser assume a decimal comma.
 _BAD_FOR_SINGLE_COLUMN = ",;"
 
 
@@ -94,8 +94,8 @@ class _TrialParse:
 
         width_counts = Counter(len(row.fields) for row in self.rows if len(row.fields) > 1)
         rows_of_width, width = max(((count, width) for width, count in width_counts.items()), default=(0, 1))
-        # The delimiter fits if it splits most rows alike. A short table under a long title is not most of the rows, so
-        # it is also enough that the delimiter splits the last row.
+        # The delimiter fits if it splits most rows alike. A long title may have more rows than the table below it, so
+        # a delimiter also fits if it splits the last row.
         is_table = 2 * rows_of_width > len(self.rows) or (rows_of_width > 0 and len(self.rows[-1].fields) > 1)
         self.rows_of_width = rows_of_width if is_table else 0
         self.width = width if is_table else 1

@@ -57,7 +57,7 @@ class CsvReader:
         self.defaults = dict(defaults)
         for name, default in defaults.items():
             if type(default) is int and self.columns[name] is float:
-                self.defaults[name] = float(default)  # Otherwise a batch of nothing but defaults would be of integers.
+                self.defaults[name] = float(default)  # Otherwise a batch of only defaults would have an int dtype.
         self.names = None if names is None else list(names)
         self.delimiter = delimiter
         self.quoted = quoted
@@ -193,9 +193,9 @@ def _drop_spacer_rows(
 ) -> Iterator[NumberedRow]:
     """Yield the rows that are data, and drop the empty rows that only space the table out.
 
-    An empty row such as `,,` may also be a record in which every value is missing. It counts as that only if the user
-    has given defaults, and either more data follows or every requested column may be empty. In a file with a single
-    column, a blank line is such a record if there are defaults and more data follows, and `""` is always a record.
+    An empty row such as `,,` may also be a record in which every value is missing. The row counts as a record only if
+    the user has given defaults, and either more data follows or every requested column may be empty. In a file with one
+    column, a blank line is a record if there are defaults and more data follows, and `""` is always a record.
     """
     pending = range(0)  # the line numbers of the empty rows that are records if more data follows
     for line, fields in rows:

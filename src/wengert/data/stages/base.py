@@ -45,9 +45,9 @@ class Epoch(NamedTuple):
             the parts of a train/test split apart (see `splits.py`).
         is_sharded: Whether a `shard` lies downstream, so that all ranks must see the same elements.
         shard_location: The source location of that `shard`, if it has one shard for each rank of the job.
-        ignored_repetitions: A request to replay the first order, unless it is None. Shuffles then behave as in their
-            first epoch, and ignore this many leading entries of `repetitions`. Those entries belong to the repeats
-            downstream of the stage that made the request.
+        ignored_repetitions: None, or a request to replay the first order. Given a number, shuffles behave as in their
+            first epoch, and ignore that many leading entries of `repetitions`. The ignored entries belong to the
+            repeats downstream of the stage that made the request.
         expected_progress: The progress that the generator has to reach again, if the epoch is being replayed.
         report: Tells the iterator how far a generator has come, or in which order elements have reached a shard.
     """
@@ -100,7 +100,7 @@ class Stage:
 
     @property
     def chain(self) -> Sequence[Stage]:
-        """All stages from the source to this one. Storing them would make a reference cycle that holds the data."""
+        """All stages from the source to this one. A stored list would be a reference cycle that holds the data."""
         return [*self.upstream, self]
 
     @property

@@ -97,7 +97,7 @@ class ShardStage(SelectionStage):
         return bool(self.location) and self.num_shards == job.world.size
 
     def describe_input(self, epoch: Epoch) -> str:
-        """Return a description of the input's order and data. Ranks with different descriptions would overlap."""
+        """Return a description of the input's order and data. If ranks differ in it, their shards overlap."""
         parts = [shuffle.describe_order(epoch) for shuffle in self.find_all(ShuffleStage)]
         for stage in self.find_all(SliceStage):
             if stage.pool != ALL_POSITIONS:

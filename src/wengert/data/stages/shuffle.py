@@ -30,7 +30,7 @@ class ShuffleStage(Stage):
         reshuffles: Whether each epoch has a new order.
         epochs_begun: The number of orders that have been handed to iterators so far.
         latest_readers: The keys of the derived datasets (*branches*) that have begun an epoch in the latest order. A
-            new order begins when one of them is read again. See `branches.py`.
+            new order begins when one of those branches is read again. See `branches.py`.
     """
 
     def __init__(self, input: Stage, buffer_size: int | None, seed: int, reshuffles: bool) -> None:

@@ -86,7 +86,7 @@ class GeneratorSource(FunctionStage):
             elements = stream.iterate(seed, lambda: self._run_generator(epoch))
         else:  # The iterator was created inside a transform, where it could not draw a seed.
             elements = self._run_generator(epoch)
-        # All ranks restore the progress that rank 0 saved. It is valid only for that rank, and for one repetition.
+        # All ranks restore the progress that rank 0 saved. `call_id` limits the check to that rank and its repetition.
         call_id = zlib.crc32(repr([job.world.rank, *epoch.repetitions]).encode())
         return with_replay_check(elements, call_id, epoch.expected_progress, epoch.report)
 

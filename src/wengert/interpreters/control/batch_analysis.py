@@ -1,7 +1,8 @@
-"""Predicts what batching does to a nest of loops and branches, without tracing the nest.
+"""Predicts what batching does to nested loops and branches, without tracing them.
 
 Each element of the batch is a *lane*. In *lockstep*, every op runs on all lanes at once. A loop or branch *diverges* if
-its condition differs by lane. Lockstep then runs its programs under a predicate, and selects each lane's results.
+its condition differs by lane. Its programs then run on all lanes, with a predicate that says which lanes are active,
+and a *select* (a `where`) picks each lane's results.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ from wengert.ops.gathering import Gather, Scatter
 from wengert.ops.size_values import BoundedSize, Fill
 from wengert.ops.slicing import Update
 
-_STEP_WORK = 64  # Lockstep is worth about this many selected elements in a step, because it handles lanes in parallel.
+# Lockstep handles the lanes in parallel. In each step, that saves about as much time as selecting this many elements.
+_STEP_WORK = 64
 
 
 class Cost(NamedTuple):
@@ -37,7 +39,7 @@ class Cost(NamedTuple):
 
     Attributes:
         work: Roughly the number of elements that the ops handle.
-        selected: The number of elements that are selected on top of that, outside of any loop.
+        selected: The number of elements that the added selects handle, not counting the selects inside loops.
         is_wasteful: Whether the selects in some loop cost much more than its ops.
         is_impossible: Whether the size of some array differs by lane.
     """
@@ -70,7 +72,10 @@ class Lockstep(NamedTuple):
 
 
 class BatchAnalysis:
-    """Analyzes ops for the batch axis `axis_name`. It remembers its results, or nested fixed points would multiply."""
+    """Analyzes ops for the batch axis `axis_name`.
+
+    Results are cached. A loop's body is analyzed repeatedly, so the time would otherwise be exponential in the depth.
+    """
 
     def __init__(self, axis_name: Hashable) -> None:
         self.axis_name = axis_name
@@ -82,7 +87,7 @@ class BatchAnalysis:
             return self._of_loop(op, batched, is_predicated)
         assert isinstance(op, Branch)
         diverges = batched[0]
-        is_float = [is_inexact(var.type.dtype) for var in op.body.inputs]  # Divergence selects these operands too.
+        is_float = [is_inexact(var.type.dtype) for var in op.body.inputs]  # These get a select if lanes diverge.
         in_batched = [
             flag or (diverges and is_selected) for flag, is_selected in zip(batched[1:], is_float, strict=True)
         ]

@@ -1,8 +1,8 @@
 """The batching rules of loops and branches. `batch_analysis.py` explains *lanes*, *lockstep* and *divergence*.
 
-Lockstep is the rule. But if a loop diverges while each step writes a few elements of a large array, selecting the whole
-array in each step takes quadratic time, and if sizes differ by lane, the lanes cannot be stacked at all. The outermost
-op of such a nest runs its lanes in turn.
+Lockstep is the default. But if a loop diverges while each step writes a few elements of a large array, a `where` over
+the whole array in each step takes quadratic time. And if sizes differ by lane, the lanes cannot be stacked at all. In
+both cases, the outermost loop or branch runs the lanes *in turn*: one after the other, in a scan.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _should_run_in_turn(op: ControlFlowOp, args: Sequence[Value], cost: Cost, ax
     axis_name, size = axis
     if cost.is_impossible:
         return not any(find_collective(program, axis_name) for program in op.programs)
-    # Lockstep is always possible from here on. Effects would change their order without it, and a device would idle.
+    # Lockstep is possible in the remaining cases. Running in turn would reorder effects, and leave an accelerator idle.
     if not cost.is_wasteful or op.has_effects or provably_equal(size, 0):
         return False
     communicates = any(isinstance(x, Collective | Exchange) for program in op.programs for x in walk_ops(program))

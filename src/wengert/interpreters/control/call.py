@@ -48,7 +48,7 @@ class Call(MultiOp):
         num_visible: How many of the leading results reach the user, by default all. The others are residuals.
         updates: Maps the position of an output to the position of the input that it will replace.
         label: The name under which graphs, profiles and messages show the call.
-        symbols: The abstract symbols in the program. If there are any, only the result of `at` can be applied.
+        symbols: The program's symbolic sizes. If there are any, give them values with `at` before applying the call.
 
     Attributes:
         generic_program: The program with its symbols.
@@ -111,7 +111,7 @@ class Call(MultiOp):
         donated: Collection[int] = (),
         reported_as: tuple[Op | MultiOp, Sequence[Value]] | None = None,
     ) -> list[Value]:
-        """Run the program on `device`, and return its results. Only `jit`'s fast entry runs a call in another way.
+        """Run the program on `device`, and return its results. Only the fast path of `jit` bypasses this method.
 
         Args:
             device: The device to run on.
@@ -132,7 +132,7 @@ class Call(MultiOp):
         return results
 
     def executable(self, device: Device, args: Sequence[Value] = ()) -> Executable:
-        """Return the program compiled for `device`. On an accelerator, it depends on which `args` are on the host."""
+        """Return the program compiled for `device`. An accelerator's code depends on which `args` are on the host."""
         on_host = () if device is CPU else self._find_host_arguments(device, args)
         key = device, on_host, bool(active_hooks) and debug_hooks.times_kernels()
         if key not in self._cache:
@@ -145,7 +145,7 @@ class Call(MultiOp):
         return device._compile_call(self.program, on_host, self.updates) if factory is None else factory(self._values())
 
     def compile_for_all_sizes(self, device: Device, key: Hashable = None) -> ExecutableFactory | None:
-        """Return the code that serves all values of the symbols, or None if `device` compiles for each of them."""
+        """Return the code that serves all values of the symbols, or None if `device` compiles for each value."""
         compile = partial(device._compile_for_all_sizes, self.generic_program, self.updates)
         return _cached(self._shared, key or (device, (), False), compile)
 
@@ -206,7 +206,7 @@ class Call(MultiOp):
     def _transformed(
         self, key: Hashable, transform: Callable[[Program], tuple[Program | None, T]], num_visible: int
     ) -> tuple[Call | None, T]:
-        """Return the call of the program that `transform` makes from this one, and the transform's other result."""
+        """Apply `transform` to the program. Return a call of the new program, and the second result of `transform`."""
         if key not in self._cache:
             self._cache[key] = self._find_variant(key, transform, num_visible)
         return cast("tuple[Call | None, T]", self._cache[key])
@@ -256,9 +256,9 @@ class Call(MultiOp):
         return outputs[:num_results], residuals.out_nonzero, partial(self._pullback, residuals, saved)
 
     def _forward(self, wanted: Flags, program: Program) -> tuple[Program | None, Residuals]:
-        """Return the program that also returns the residuals, or None if there are none, and their description."""
+        """Return the program extended to return residuals (None if it needs none), and the `Residuals` record."""
         forward, candidates = program_transforms.trace_forward(self.label, wanted, program)
-        # Ignore this trace's guards: it only selects residuals, and the backward pass recomputes any that is missing.
+        # This trace only picks residuals, so its guards are ignored: the backward pass recomputes any missing value.
         residuals = trace_variant(candidates.used_by_backward, self.generic_program, self.symbols, self.sizes).result
         return residuals.append_to_outputs(forward) if residuals.indices else None, residuals
 

@@ -69,7 +69,7 @@ class ControlFlowOp(MultiOp):
     def batch(
         self, args: Sequence[Value], batched: Sequence[bool], axis_name: Hashable
     ) -> tuple[list[Value], Sequence[bool]]:
-        # The rules look at whole nests and build scans, so their module imports all the subclasses.
+        # Imported here to avoid a cycle: the rules look into nested ops and build scans, so they import all subclasses.
         from wengert.interpreters.control.batch_rules import batch_control_flow
 
         return batch_control_flow(self, args, batched, axis_name)

@@ -1,6 +1,6 @@
 """The op behind `custom_jvp` and `custom_vjp`: a function together with the user's derivative rules.
 
-A transform that met only the function's body would lose the rules. So batching a `Custom` op, or making it
+A transform that saw only the function's body would lose the rules. So batching a `Custom` op, or making it
 conditional with `call_predicated`, creates another `Custom` op, whose function and rules have all been transformed.
 `transforms/custom.py` turns the user's functions on trees of tensors into the flat functions that are used here.
 """
@@ -62,7 +62,7 @@ class CustomRules(NamedTuple):
     check_closure: Callable[[Sequence[bool]], None]
 
     def with_sizes(self, captured: CapturedSizes) -> CustomRules:
-        """Return the rules with the symbolic sizes that they have closed over bound to `captured`."""
+        """Return rules in which each closed-over symbolic size has the value that `captured` gives it."""
         forward = self.vjp_forward
 
         def vjp_forward(values: list[Value]) -> ForwardResult:

@@ -150,7 +150,7 @@ class Loop(LoopOp):
             groups = masks.to_output_groups(input_cts, compress_list(inputs, nonzero))
             carry_groups, consts_groups = split_list(groups, len(carry_positions))
 
-            # Pop the checkpoint of `target`. The step number of the checkpoint below lacks the lowest set bit.
+            # Pop the checkpoint of `target`. The next checkpoint is at `target` with its lowest set bit cleared.
             counters = target > 0, target - 1, target & (target - 1), where(top > 0, top - 1, 0)
             return [*counters, *stacks, *flatten_groups(carry_groups), *add_to_totals(consts_totals, consts_groups)]
 

@@ -1,4 +1,8 @@
-"""The base class of the two ops for loops."""
+"""The base class of the two ops for loops.
+
+A *tape* here is a buffer that grows as a compiled loop runs, and saves values for the backward pass (see
+`loop_vjp.py`). It is unrelated to a gradient tape.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +34,8 @@ class LoopOp(ControlFlowOp):
     """The base of `Loop` and `Scan`. The first `num_carry` outputs of the body are its first inputs in the next step.
 
     Attributes:
-        origin: Is equal in the copies of this op that compute the same results from the same arguments, so that the
-            compiler can pair a `LoopVJP` with its loop.
+        origin: An id that copies of this op share if they compute the same results from the same arguments. The
+            compiler uses it to pair a `LoopVJP` with its loop.
     """
 
     def __init__(self, body: Program, num_carry: int) -> None:
@@ -40,7 +44,7 @@ class LoopOp(ControlFlowOp):
         self.origin: Hashable = object()
 
     def map_sizes(self, replace: SizeMap) -> Self:
-        """A copy with other sizes may take other steps, so its `origin` includes those sizes."""
+        """A copy with other sizes may compute other results, so its `origin` includes those sizes."""
         new_sizes: dict[Hashable, Hashable] = {}
 
         def replace_and_note(number: T) -> T:
@@ -55,7 +59,7 @@ class LoopOp(ControlFlowOp):
         return op
 
     def has_inner_loop(self) -> bool:
-        """Return whether the body has a loop. Running this loop op by op would then compile that loop by itself."""
+        """Return whether the body has a loop. Running this loop op by op would compile the inner loop separately."""
         return any(isinstance(op, LoopOp) for op in walk_ops(self.body))
 
     def is_short(self, args: Sequence[np.ndarray]) -> bool:
@@ -66,13 +70,14 @@ class LoopOp(ControlFlowOp):
         return propagate_nonzero(self.body, in_nonzero, self.num_carry)[1]
 
     def needs_tape(self) -> bool:
-        """Return whether the backward pass should be a `LoopVJP`, instead of that of `linearize_by_steps`."""
+        """Return whether the backward pass should be a `LoopVJP`, instead of the pullback of `linearize_by_steps`."""
         return self.allows_tape()
 
     def allows_tape(self) -> bool:
         """Return whether a tape may serve the backward pass.
 
-        `remat` on the body asks for little memory. A collective has to be differentiated before its axis is batched.
+        A tape is ruled out by `remat` on the body, which asks to save memory. It is also ruled out by a collective,
+        which has to be differentiated before its axis is batched.
         """
         has_remat = any(isinstance(op, ControlFlowOp) and op.is_remat for op, _, _ in self.body.equations)
         return not has_remat and not any(isinstance(op, Collective | Exchange) for op in walk_ops(self.body))
@@ -80,7 +85,8 @@ class LoopOp(ControlFlowOp):
     def linearize_by_steps(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
         """Return the results and a pullback that differentiates whole steps, from carries that are saved or recomputed.
 
-        This needs memory only of sizes that are known in advance, but each step costs as much as its whole carry.
+        Unlike with a tape, all buffer sizes are known in advance. But each step takes time in proportion to the whole
+        carry, even if the step changes only one element.
         """
         raise NotImplementedError
 

@@ -1,8 +1,8 @@
 """Reverse mode for loops: the backward pass is a single op, which each backend's compiler expands in its own way.
 
-The CPU saves what the backward pass needs on tapes that grow as the loop runs (`compiler/taping/`). The size of a tape
-is not known in advance, so a tape cannot be a value that transforms see. `LoopVJP` hides it: the op takes the loop's
-arguments, and its own derivatives and batching rule are written with the loop's rules.
+The CPU saves what the backward pass needs on *tapes*: buffers that grow as the loop runs (`compiler/taping/`). The size
+of a tape is not known in advance, so a tape cannot be a value that transforms see. `LoopVJP` hides the tapes: the op
+takes the loop's arguments, and its own derivatives and batching rule are written with the loop's rules.
 """
 
 from __future__ import annotations
@@ -47,7 +47,8 @@ class LoopVJP(MultiOp):
     Attributes:
         loop: The loop.
         wanted: For each argument of the loop, whether it gets a cotangent.
-        layout: The arrays that represent the cotangents of the loop's results. They follow the loop's arguments.
+        layout: For each result of the loop, the number of arrays in its cotangent: 0 for None, 1 if it is dense, and 2
+            if it has a mask. These arrays follow the loop's arguments in this op's arguments.
         with_masks: For each argument of the loop, whether its cotangent is followed by a mask among the results.
     """
 
@@ -147,8 +148,9 @@ class LoopVJP(MultiOp):
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value | None]) -> tuple[list[Value], list[Value | None]]:
         """Take the vjp of the loop's jvp, which is the same as the jvp of its vjp because second derivatives commute.
 
-        With the seed `g` on the results' tangents, the cotangents of the arguments' tangents are this op's results.
-        With the tangent of `g` as the seed on the results, the cotangents of the arguments are their tangents.
+        This op computes `J(x)ᵀ g`, and the loop's jvp maps `(x, x_dot)` to `(y, y_dot)`. Give `y_dot` the cotangent
+        `g`, and give `y` the tangent of `g` as its cotangent. Then the cotangent of `x_dot` is this op's result, and
+        the cotangent of `x` is the tangent of that result.
         """
         if self._has_custom_rules():
             results, result_tangents = jvp_flat(self._by_steps, args, tangents, self._is_value)
@@ -190,7 +192,7 @@ class LoopVJP(MultiOp):
         cotangents: Sequence[Cotangent | None],
         with_masks: Sequence[bool],
     ) -> list[Cotangent | None]:
-        """The op computes `J(x)ᵀ g`. For a cotangent `u` of that, differentiate `g · J(x) u`, which is a jvp."""
+        """The op computes `J(x)ᵀ g`. Given its cotangent `u`, differentiate `g · J(x) u`, where `J(x) u` is a jvp."""
         if self._has_custom_rules():
             found = vjp_flat(self._by_steps, args, wanted, cotangents, compress_list(with_masks, wanted))
             return expand_list(found, wanted)

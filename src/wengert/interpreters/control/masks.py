@@ -30,7 +30,7 @@ class CotangentMasks:
 
     All steps of a loop, and all branches of a `cond`, must return the same number of arrays. A cotangent starts without
     a mask, which costs nothing. If tracing produces a mask for the cotangent, the program is traced again with that
-    mask among its outputs. A position in this class counts only the arguments that get a cotangent.
+    mask among its outputs. A *position* is an index among only those arguments that get a cotangent.
 
     Args:
         with_masks: For each position, whether the cotangent's consumer has a use for a mask.
@@ -97,7 +97,7 @@ def masks_for_loop(
     def starts_masked(carry_index: int) -> bool:
         if cotangents[carry_index] is not None:
             return not is_dense[carry_index]
-        # The final value of this carry is unused. It needs no mask if a dense cotangent will be added to its cotangent.
+        # The final value of this carry is unused. Its cotangent needs no mask if a dense one will be added to it.
         _, dependent_outputs = propagate_nonzero(body, [n == carry_index for n in range(len(nonzero))], num_carry)
         return not any(compress_list(dependent_outputs, is_dense))
 

@@ -32,7 +32,7 @@ Flags: TypeAlias = tuple[bool, ...]  # One flag for each argument, or for each r
 
 
 def _stager(label: str) -> StagingInterpreter:
-    """Return an interpreter with which an error in a user's derivative rule names the call `label`."""
+    """Return a staging interpreter named `label`, so that an error in a user's derivative rule names the call."""
     return StagingInterpreter(label, is_jit=True)
 
 
@@ -95,8 +95,8 @@ class Residuals:
         label: The name of the call.
         wanted: For each argument, whether it gets a cotangent.
         out_nonzero: For each result, whether it depends on a wanted argument.
-        num_forward_equations: Every trace of the vjp starts with this many equations of the forward program, though
-            with new variables.
+        num_forward_equations: The number of equations in the forward program. Every trace of the vjp starts with the
+            same equations, though with new variables.
         indices: For each residual, the index of its equation and its index among that equation's results.
     """
 

@@ -76,7 +76,7 @@ class Scan(LoopOp):
         return self.length <= MAX_EAGER_STEPS and not self.has_inner_loop()
 
     def needs_tape(self) -> bool:
-        """Saving each step's carry is cheap enough, unless a step works on a small part of an array or has a loop."""
+        """Return True only if a step indexes an array or has a loop. Otherwise, saving each carry is cheap enough."""
         is_indexing_or_loop = (isinstance(op, _INDEXING_OPS | LoopOp) for op in walk_ops(self.body))
         return self.allows_tape() and any(is_indexing_or_loop)
 
@@ -181,7 +181,7 @@ class Scan(LoopOp):
 
         Args:
             args: The arguments of the forward scan.
-            residuals: The stacked carries and matrix products that `linearize` saved.
+            residuals: The stacked carries and matrix products that `linearize_by_steps` saved.
             nonzero: For each argument, whether it gets a cotangent.
             cotangents: The cotangents of the results.
             with_masks: For each argument, whether the caller can make use of a mask on its cotangent.

@@ -1,6 +1,6 @@
 """Runs a program whose symbolic sizes come from its arguments' shapes, or are computed from data.
 
-A compiled `Call` needs all its sizes when it is launched, to plan its memory and to share out its work. So a program
+A compiled `Call` needs all its sizes when it is launched, to plan its memory and to divide its work. So a program
 that computes a size, such as the number of elements that a mask selects, is cut into *stages*. Each stage but the last
 computes one size. Python then checks the guards on that size, and launches the next stage.
 """
@@ -22,7 +22,7 @@ from wengert.interpreters.control.call import Call
 from wengert.ops.size_values import DefineSize
 
 MIN_DYNAMIC_SIZE = 2  # An axis of size 0 or 1 is static, because so many rules treat those sizes differently.
-_MAX_BOUND_CALLS = 256  # Each stage remembers its launch for this many combinations of sizes.
+_MAX_BOUND_CALLS = 256  # Each stage caches its `Call` for this many combinations of sizes.
 
 # For each argument, each axis has a symbol if it is dynamic, and otherwise its size.
 ShapePattern = Sequence[Sequence[Symbol | int]]
@@ -49,7 +49,10 @@ class ProgramStage:
 
 
 class ComputedSize(NamedTuple):
-    """`symbol` has the value of `var`, which `stage` computes unless it is known already. Then `guards` must hold."""
+    """One size that depends on data: `symbol` gets the value of `var`, and `guards` are then checked.
+
+    `stage` computes `var`. It is None if no equation has to run first.
+    """
 
     stage: ProgramStage | None
     var: Atom
@@ -154,7 +157,7 @@ class StagedCall:
         self.updates = dynamic.last_stage.call.updates
 
     def without_guards(self) -> StagedCall:
-        """Return a call that skips the guards on values. The guards on sizes keep the kernels within their buffers."""
+        """Return a call that skips the guards on values. The guards on sizes stay, to prevent buffer overruns."""
         return StagedCall(self.dynamic, self.values, checks_values=False)
 
     def __call__(self, *args: Value) -> list[Value]:

@@ -1,6 +1,6 @@
 """Transforms a program with symbolic sizes, for instance into its derivative.
 
-The rules of a transform may ask questions about the sizes that the first trace did not ask. So each transformed
+The rules of a transform may branch on sizes, as in `if n == 1`, where the original trace did not. So each transformed
 program is a *variant* with guards of its own, and sizes that fail those guards get another variant.
 """
 
@@ -19,14 +19,14 @@ T = TypeVar("T")
 
 
 class Variant(NamedTuple, Generic[T]):
-    """The `result` of a transform, which is valid if `guards` hold. `symbols` stand for those of the original."""
+    """The `result` of a transform, which is valid if `guards` hold. `symbols` replace the original symbols."""
 
     result: T
     symbols: Sequence[Symbol]
     guards: SizeGuards
 
     def values_for(self, sizes: Sequence[int]) -> SymbolValues | None:
-        """Return the values of the result's symbols, given those of the original's, or None if a guard fails."""
+        """Map `symbols` to `sizes`, the values of the original program's symbols. Return None if a guard fails."""
         values = SymbolValues(zip(self.symbols, sizes, strict=True))
         return values if self.guards.first_failure(values) is None else None
 
@@ -34,7 +34,7 @@ class Variant(NamedTuple, Generic[T]):
 def trace_variant(
     transform: Callable[[Program], T], program: Program, symbols: Sequence[Symbol], sizes: Sequence[int]
 ) -> Variant[T]:
-    """Apply `transform` to `program`, with `sizes` as the examples of the program's `symbols`."""
+    """Apply `transform` to `program`, whose `symbols` have the values `sizes` while it is traced."""
     if not symbols:
         return Variant(transform(program), (), SizeGuards(()))
     scope = SizeScope()
