@@ -80,7 +80,8 @@ class StagingInterpreter(Stager):
         self.inputs: list[Var] = []
         self.equations: list[Equation] = []
         self.closure: dict[Tracer, Var] = {}
-        # Keyed by an array's id, and for a small array also by its contents. Holding the array keeps its id unique.
+        # Keyed by an array's id, and for a small array also by its contents. Each entry keeps its array alive, so that
+        # no other array can get the same id.
         self._constants: dict[Hashable, tuple[np.ndarray, Atom]] = {}
         self._deferred_results: dict[DeferredOp, tuple[Var, ...]] = {}
 

@@ -1,8 +1,9 @@
 """Arrays that depend on symbolic sizes but on no traced value, such as `zeros(n)`, `arange(n)` or `1 / n`.
 
 With static sizes these would be NumPy arrays, which any trace or loop body can use, and which Python can read. A
-`SymbolicConstant` allows both too, because it stores the ops that compute it. Each program that uses the constant gets
-a copy of those ops. If Python reads the constant, its sizes are pinned to their present values, and NumPy evaluates it.
+`SymbolicConstant` can be used and read in the same ways, because it stores the ops that compute it. Each program that
+uses the constant gets a copy of those ops. If Python reads the constant, its sizes are pinned to their present values,
+and NumPy evaluates the ops.
 """
 
 from __future__ import annotations
@@ -86,12 +87,12 @@ class ConstantInterpreter(Interpreter):
         return self._defer(op, args) if results is None else results
 
     def _defer(self, op: Op | MultiOp, args: Sequence[Value]) -> list[Value]:
-        if not isinstance(staging.level, Stager):  # Python has kept a constant beyond its trace.
+        if not isinstance(staging.level, Stager):  # Python has kept a constant after its trace has ended.
             return apply_op(op, [x.lower() if isinstance(x, SymbolicConstant) else x for x in args])
         arg_types = list(map(type_of, args))
         deferred = DeferredOp(op, args, [op.infer(*arg_types)] if isinstance(op, Op) else op.infer(arg_types))
         results: list[Value] = [SymbolicConstant(deferred, index) for index in range(len(deferred.types))]
-        if op.can_fail:  # A check runs even if nothing uses its result.
+        if op.can_fail:  # An op that may raise must run even if nothing uses its result, so add it to the program now.
             staging.level.atom(results[0])
         return results
 

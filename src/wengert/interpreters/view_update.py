@@ -20,14 +20,14 @@ from wengert.ops.views import ViewOp, overwrite_through, owns_writable_memory, r
 
 @dataclass(slots=True, eq=False)
 class ViewUpdate(Linear):
-    """The first operand, with the second in place of the elements that `path` leads to, none of them twice.
+    """Replaces the elements of the first operand that `path` selects with the second operand.
 
-    The operands are eager values (see `eager_values.py`), so the op never enters a program. Its vjp rules also take
-    traced cotangents.
+    `path` selects no element twice. The operands are NumPy arrays, perhaps inside tracers of `grad`, `jvp` or `vmap`
+    (see `eager_values.py`), so the op never enters a program. The cotangents in its vjp rules may be any tracers.
 
     Attributes:
-        path: The view ops, which only select and rearrange elements.
-        in_place: Whether the caller gives up the first operand, with its tangents, so that they can be overwritten.
+        path: A chain of view ops, such as a slice and then a transpose. They only select and rearrange elements.
+        in_place: Whether the first operand and its tangents may be overwritten, because the caller is done with them.
         undo_log: If given, receives a function for each overwritten array, which restores the array.
     """
 

@@ -48,7 +48,7 @@ _PADE_COEFFICIENTS = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in
 
 
 class Expm(Op):
-    """The matrix exponential. It is an op so that its derivative has a rule, and does not go through the loop."""
+    """The matrix exponential. It is an op with its own derivative rules, so autodiff skips the squaring loop."""
 
     __slots__ = ()
     uses_mask = True

@@ -1,4 +1,4 @@
-"""Vector and matrix norms. None underflows or overflows in an intermediate step, and each has gradient 0 at zero."""
+"""Vector and matrix norms. They never underflow or overflow in an intermediate step, and have gradient 0 at zero."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
         norms = vector_norm(a, axis=(-2, -1))
     elif ord in ("nuc", 2, -2):
         values = svdvals(a)
-        # A singular value has a kink at 0, as `abs` does, so one that is 0 up to rounding gets no gradient.
+        # A singular value has a kink at 0, as `abs` does, so a value that is 0 up to rounding gets no gradient.
         is_nonzero = values > float(float_info(float64).eps) * values[..., :1]
         values = where(is_nonzero, values, values.detach())
         norms = values.sum(-1) if isinstance(ord, str) else _max_or_min(values, -1, False, ord)

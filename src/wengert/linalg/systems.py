@@ -32,7 +32,7 @@ class SlogdetResult(NamedTuple):
 
 
 class LstsqResult(NamedTuple):
-    """The result of `lstsq`, which describes the fields."""
+    """The result of `lstsq`. The docstring of `lstsq` describes the fields."""
 
     solution: Tensor
     residuals: Tensor
@@ -210,7 +210,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     tolerance = broadcast_to(_as_rtol(a, rcond, "lstsq"), batched_a.shape[:-2])
     x, residuals, ranks = run_routine(LeastSquares(equilibrate=rcond is None), batched_a, batched_b, tolerance)
     if ranks.size:
-        # The op returns each rank as a float that is NaN after a failure, and repeats it where `a` was broadcast.
+        # The op returns each rank as a float, which is NaN after a failure. The index below removes the repeated ranks
+        # along the batch axes over which `a` was broadcast.
         unbroadcast_index = (*[0] * (batched_a.ndim - a.ndim), *map(slice, a.shape[:-2]))
         rank = where(ranks > 0, ranks, 0).astype(int64)[unbroadcast_index].clone()
     else:

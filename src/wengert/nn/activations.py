@@ -33,7 +33,7 @@ def leaky_relu(x: ArrayLike, /, negative_slope: float = 0.01) -> Tensor:
 def elu(x: ArrayLike, /, alpha: float = 1.0) -> Tensor:
     """Return `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_inexact(x, "elu")
-    # At 0 the two branches have the derivatives 1 and `alpha`. The branch with the smaller one is taken there.
+    # At 0 the linear branch has derivative 1, and the other has `alpha`. Use the branch whose derivative is smaller.
     is_linear = where(greater(alpha, 1), x >= 0, x > 0)
     return where(is_linear, x, multiply(alpha, expm1(x)))
 
@@ -46,7 +46,7 @@ def selu(x: ArrayLike, /) -> Tensor:
 
 def _apply_gate(x: Tensor, gate: Tensor) -> Tensor:
     """Return `x * gate`, for a gate that rises from 0 to 1 as `x` grows."""
-    # Far from 0 the product equals `relu(x)`. Computing it there, or its derivative, might multiply inf by 0.
+    # Far from 0, `x * gate` equals `relu(x)`. There, the product or its derivative might multiply inf by 0.
     return where(abs(x) > 1000, relu(x), x * gate)
 
 

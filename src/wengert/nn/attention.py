@@ -2,8 +2,9 @@
 
 Much of this file deals with one problem. A masked position gets an attention weight of 0, but `0 * NaN` is NaN. So a
 NaN or inf at a padded position, or in the unused part of a cache, would spread through the matrix products to every
-result and gradient. Where such values may occur, the products are differentiated through *surrogates*, in which NaN and
-inf are replaced by 0. Eager code skips this when it can see that all values are finite.
+result and gradient. Where such values may occur, the products are differentiated through *surrogates*: the same
+products, with each NaN and inf in their operands replaced by 0. Eager code needs no surrogates when it can see that all
+values are finite.
 """
 
 from __future__ import annotations
@@ -254,7 +255,7 @@ class MultiHeadAttention(LazyLayer):
     output_bias: Tensor | None
     _positional_args: tuple[object, ...] = ()
 
-    # Two positional sizes may be PyTorch's (embed_dim, num_heads). They are kept for `_check_input_size` to test.
+    # Two positional arguments may be PyTorch's (embed_dim, num_heads). The hook saves them for `_check_input_size`.
     @on_positional_args(lambda layer, args, kwargs: vars(layer).update(_positional_args=args))
     def __init__(
         self,
@@ -316,7 +317,7 @@ class MultiHeadAttention(LazyLayer):
         return str(self.heads)
 
     def _as_mask_with_heads(self, mask: ArrayLike, shared_shape: Shape, per_head_shape: Shape) -> Tensor:
-        """Check that `mask` broadcasts to one of the two shapes, and return it with an axis for the heads."""
+        """Check that `mask` broadcasts to `shared_shape` or `per_head_shape`, and return it with an axis for heads."""
         mask = as_tensor(mask, self._class_name)
         has_heads = mask.ndim > len(shared_shape)
         if not broadcasts_to(mask.shape, per_head_shape if has_heads else shared_shape):

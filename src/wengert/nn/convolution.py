@@ -104,7 +104,10 @@ def _as_output_padding(output_padding: Ints, sliding: WindowOptions, caller: str
 
 
 def _transposed_output_sizes(input_sizes: Shape, window: Shape, sliding: WindowOptions, extras: Shape) -> Shape:
-    """Return the spatial sizes that an ordinary convolution with these options would reduce to `input_sizes`."""
+    """Return the spatial sizes that an ordinary convolution with these options would reduce to `input_sizes`.
+
+    `extras` is the `output_padding` of each axis.
+    """
     strides, widths, dilations = sliding
     if isinstance(widths, str):
         return tuple(size * step for size, step in zip(input_sizes, strides, strict=True))
@@ -286,7 +289,8 @@ class ConvolutionLayer(LazyLayer):
 
     def _check_channels_last(self, shape: Shape) -> None:
         """Raise for square images in PyTorch's layout, whose width the layer would silently take for the channels."""
-        # 1 or 3 are the channels of gray or color images. A small square is as likely to be a width and the channels.
+        # Gray images have 1 channel, and color images 3. Below 16, two equal sizes may well be a width and a channel
+        # count that are equal by chance.
         if len(shape) == 4 and shape[1] in (1, 3) and shape[2] == shape[3] >= 16:
             raise LayerError(
                 self,

@@ -24,7 +24,7 @@ from wengert.utils.foreign_attributes import FOREIGN_ATTRIBUTES
 from wengert.utils.habit_hooks import explains_arguments, missing_attribute_error
 
 Activation = Callable[[Tensor], Tensor] | None
-# Attributes of other libraries' layers, such as `kernel`. Reading one raises an error that says what to write.
+# Attributes of other libraries' layers, such as `kernel`. Reading such a name raises an error with wengert's spelling.
 _FOREIGN_NAMES = frozenset(FOREIGN_ATTRIBUTES["Module"].split())
 
 
@@ -155,7 +155,8 @@ class LazyLayer(Layer):
     def _record_call(self, batch: Tensor | None = None) -> None:
         """Log this call and its input `batch`, so that data-parallel training can find the layer's running statistics.
 
-        An optimizer may know only a list of weights. The log links those weights to the layers that ran near them.
+        An optimizer may know only a list of weights. The log links each weight to its own layer, and to the layers that
+        ran just before that layer.
         """
         attributes = {name: getattr(self, name) for name in self._weight_names}
         weights = {name: x for name, x in attributes.items() if isinstance(x, Tensor)}

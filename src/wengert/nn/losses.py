@@ -79,13 +79,13 @@ def _is_all_zeros_and_ones(x: Tensor) -> Tensor:
 
 def _check_not_swapped(predictions: Tensor, targets: Tensor, caller: str) -> None:
     """Raise if the predictions look like binary labels, and the targets look like the output of a model."""
-    # The targets are a scalar, or have the shape of the predictions.
+    # The targets are a scalar, or have the shape of the predictions. A scalar is too small for this check.
     is_large = derive(ge, targets.size, _MIN_SIZE_TO_DETECT_SWAP)
     if has_history(predictions) or provably_equal(is_large, False) or not targets.size:
         return
     y = targets.detach()
-    # Smoothed labels have only two distinct values, so a third one in between suggests a model's output.
-    # If a symbolic size turns out to be small, the lower bound is 1, so that nothing lies in between.
+    # Smoothed labels have only two distinct values, so a third value between them suggests a model's output.
+    # If a symbolic size turns out to be small, `1 - is_large` is 1. No target then lies between the bounds.
     has_intermediate_values = ((y > maximum(y.min(), 1 - is_large)) & (y < minimum(y.max(), 1))).any()
     # A model that starts at zero, or has collapsed, may well predict only 0 or only 1.
     has_both_labels = _is_all_zeros_and_ones(predictions) & (predictions.min() < predictions.max())
@@ -220,15 +220,16 @@ def _binary_cross_entropy(
     _raise_if_any(
         (p < 0) | (p > 1), caller, "a probability lies outside 0 to 1; for logits use binary_cross_entropy_with_logits"
     )
-    # Integer probabilities, or history on the targets alone, reveal swapped arguments even in a small batch.
+    # Even in a small batch, the arguments look swapped if the probabilities are integers, or if only the targets have
+    # autograd history.
     if p.ndim and (not is_inexact(original_dtype) or (has_history(y) and not has_history(p))):
         reason = "the probabilities are constant zeros and ones; pass the targets second, or clip these if meant"
         _raise_if_any(_is_all_zeros_and_ones(p) & ~_is_all_zeros_and_ones(y), caller, reason)
     _check_not_swapped(p, y, caller)
     weights = _as_weights(weight, p, caller, "weight")
 
-    # At 0 and 1, use the derivative at the nearest representable probability. The gradient that reaches the input of a
-    # preceding sigmoid then stays below 1.
+    # At 0 and 1, use the derivative at the nearest representable probability. `gap_above_0` and `gap_below_1` are the
+    # distances to those probabilities. The gradient that reaches the input of a preceding sigmoid then stays below 1.
     info = float_info(original_dtype if is_inexact(original_dtype) else p.dtype)
     # The floor of 1e-12, which PyTorch also uses, keeps the derivative `1 / gap` far from overflow.
     gap_above_0 = max(float(info.smallest_subnormal), 1e-12)
@@ -322,8 +323,8 @@ def _check_label_probabilities(labels: Tensor, logits: Tensor) -> None:
         "labels in the shape of the logits must be probabilities that sum to 1 over the last axis; pass the logits "
         "first and the labels second, with the classes last, or divide the labels by their sum",
     )
-    # In Keras's order, one-hot labels come first and a softmax's output second, which passes the check above. A single
-    # example may look like that by chance.
+    # In Keras's order, one-hot labels come first and a softmax's output second, which passes the check above. The
+    # logits of a single example may be one-hot by chance, so only a batch of several is tested.
     if logits.size > logits.shape[-1]:
         _raise_if_any(
             _is_all_zeros_and_ones(logits) & (logits.detach().sum(-1) == 1).all() & ~_is_all_zeros_and_ones(labels),

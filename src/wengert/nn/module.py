@@ -79,7 +79,7 @@ class Module(ModuleBase, Restorable):
     """
 
     _tree_kind = MODULE_TREE_KIND  # tells `wg.tree` how to flatten a module, and how to rebuild it
-    # `jit` must guard the variables that `forward` reads, although the user's code calls it only through `__call__`.
+    # Tells `jit` to guard the variables that `forward` reads, although user code calls only `__call__` by name.
     _overridable = ("forward",)
     forward: Callable[..., Tree]
 
@@ -126,13 +126,13 @@ class Module(ModuleBase, Restorable):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
-            convert = control_plan.current.converter  # It is set inside a function under `autograph`.
+            convert = control_plan.current.converter  # Under `autograph`, this converts Python's control flow.
             return (self.forward if convert is None else convert(self.forward))(*args, **kwargs)
         except LayerError as error:
             error.set_path_from(self)
             raise
         except TypeError as error:
-            add_call_advice(error, self.forward, args, kwargs)  # if the arguments do not fit, says what to write
+            add_call_advice(error, self.forward, args, kwargs)  # if the arguments do not fit, adds a hint to the error
             raise
         except AttributeError:
             if hasattr(self, "forward"):
@@ -218,7 +218,7 @@ class Module(ModuleBase, Restorable):
     def _prepare_load(self, state: Mapping[str, Tensor], where: str) -> list[Commit]:
         """Check `state`, and return functions that load it. `where` is the start of each error message."""
         commits, given_names, expected_names = plan_load(Walk(self), state, where)
-        # Checkpoints of the first release lack the layers that only a function or a helper object holds.
+        # Checkpoints from wengert's first release lack the layers that only a function or a helper object holds.
         direct_names = load_targets(Walk(self, search_holders=False))
         indirect_names = [name for name in expected_names if name not in direct_names]
         lacks_all_indirect = bool(indirect_names) and not any(name in given_names for name in indirect_names)

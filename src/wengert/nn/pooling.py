@@ -55,15 +55,15 @@ def _reduce_windows(pooling: _Pooling, x: Tensor) -> Tensor:
         return sums / (padding_mask(layout, x.dtype).sum(window_axes) * scale)
     windows = extract_windows(x, layout, -math.inf)
     maxima = windows.detach().max(window_axes, keepdims=True)
-    # The derivative is that of the mean of the elements that attain the maximum. If the input holds -inf, the padding
-    # would be among them and take a share of the gradient. Multiplied by NaN, the padding equals nothing.
+    # The derivative is that of the mean of the elements that attain the maximum. If a window's maximum is -inf, the
+    # padding would attain it too, and take a share of the gradient. So the padding is made NaN, which equals nothing.
     is_maximum = (windows * padding_mask(layout, x.dtype, math.nan) == maxima) | isnan(windows)
     mean_of_maxima = where(is_maximum, windows, 0).sum(window_axes) / is_maximum.astype(x.dtype).sum(window_axes)
     return with_derivative_of(maxima.squeeze(window_axes), mean_of_maxima)
 
 
 def _reduce_tiles(layout: WindowLayout, is_max: bool, x: Tensor) -> Tensor:
-    """Pool unpadded windows that lie side by side. They are a reshape of `x`, which makes the backward pass cheap."""
+    """Pool unpadded windows that tile `x`. A reshape of `x` yields the windows, which makes the backward pass cheap."""
     cropped = x[(slice(None), *[slice(axis.output_size * axis.window) for axis in layout])]
     tile_sizes = [size for axis in layout for size in (axis.output_size, axis.window)]
     tiles = cropped.reshape(x.shape[0], *tile_sizes, x.shape[-1])

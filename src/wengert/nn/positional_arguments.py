@@ -38,7 +38,7 @@ def on_positional_args(hook: PositionalArgsHook) -> Callable[[Constructor[LayerT
 def allow_at_most(count: int, last: str, remedy: str) -> PositionalArgsHook:
     """Return a hook that raises a TypeError with `remedy` if there are more than `count` positional arguments.
 
-    `last` is the name of the last positional parameter, which counts as one more if it is also given by keyword.
+    `last` names the last positional parameter. If the call also passes `last` by keyword, that is one argument more.
     In `remedy`, "{call}" stands for the user's call without its first argument, which in PyTorch is the input size.
     """
 

@@ -2,7 +2,7 @@
 
 Each step is split in two. The projection of the input, `x @ input_weight + bias`, does not depend on the state, so a
 layer computes it for all time steps in one matrix product. Only the remainder runs in the loop.
-With `lengths`, the products with both weights skip the sequences that have finished.
+If `lengths` is given, the products with `input_weight` and `hidden_weight` skip the sequences that have finished.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ def _run_one_step(step: RecurrentStep, x: Tensor, state: RecurrentState, weights
 
 
 def _project(x: Tensor, weight: Tensor, is_active: Tensor | None) -> Tensor:
-    """Multiply the active rows of `x` by `weight`. A NaN in another row reaches no result and no gradient."""
+    """Multiply the rows of `x` where `is_active` by `weight`. A NaN in another row reaches no result or gradient."""
     return x @ weight if is_active is None else masked_matmul(x, weight, is_active)
 
 
@@ -154,7 +154,8 @@ def _run_sequence(
 ) -> tuple[Tensor, RecurrentState]:
     """Scan `step` over `(..., steps, features)`, and return the outputs of all steps and the final state.
 
-    `limits` holds the lengths, and the positions of the leading steps, beyond which no sequence goes on.
+    `limits` is None, or `(lengths, arange(n))`: the length of each sequence, and the `n` steps to run. No sequence is
+    longer than `n`, and the outputs of the later steps are zeros.
     """
     input_weight, bias, hidden_weight, hidden_bias = weights
     num_steps = x.shape[-2]
@@ -192,14 +193,14 @@ _jitted_run_sequence = library_jit(
 
 
 def _steps_to_run(x: Tensor, lengths: Tensor) -> int:
-    """Return how many steps of `x` to run. Those beyond all `lengths` are left out where that costs nothing.
+    """Return how many steps of `x` to run: the longest of `lengths` if that is free to read, and otherwise all steps.
 
     Only eager code on the CPU can read the lengths without waiting, and run fewer steps without compiling again.
     """
     num_steps = x.shape[-2]
     if is_tracing() or x.device is not CPU or not is_concrete_on_host(lengths):
         return num_steps
-    return min(int(host_array(lengths).max(initial=2)), num_steps)  # Fewer than 2 steps would need code of their own.
+    return min(int(host_array(lengths).max(initial=2)), num_steps)  # Fewer than 2 steps would compile again.
 
 
 def _initial_lstm_bias(key: ArrayLike, shape: Shape, dtype: DTypeLike | None) -> Tensor:

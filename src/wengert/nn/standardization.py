@@ -4,7 +4,8 @@ The textbook formula `(x - mean) / sqrt(variance + eps)` fails in float32 in two
 overflows. For values such as 1e6 + noise, the rounding error of the mean is as large as the noise. The robust formulas
 here first shift and rescale `x`, which does not change the exact result.
 
-That takes extra passes over `x`. So eager code, which can inspect the statistics, tries the textbook formula first.
+Shifting and rescaling take extra passes over `x`. So eager code, which can inspect the mean and the variance, tries the
+textbook formula first.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, S
 
 def _standardize_robustly(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, ScaledMoments]:
     low, high = lower_bound(x, axes), upper_bound(x, axes)
-    # Subtract the point of the range that is nearest to 0. This turns a constant input into exact zeros.
+    # Subtract the number from `low` to `high` that is nearest to 0. This turns a constant input into exact zeros.
     offset = minimum(maximum(low, 0), high)
     scale = _safe_scale(high - low, eps)
     centered, mean, variance = _center((x - offset) * scale, axes)
@@ -69,7 +70,7 @@ def _center(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
 def _safe_scale(magnitude: Tensor, eps: float) -> Tensor:
     """Return a factor that brings the larger of `magnitude` and `sqrt(eps)` near 1, so that squaring is safe."""
     info = float_info(magnitude.dtype)
-    # Between these bounds, the reciprocal is a normal number too.
+    # Between these bounds, neither a number nor its reciprocal is subnormal.
     smallest = float(info.tiny)
     largest = float(info.eps / info.tiny)
     return (1 / minimum(maximum(magnitude, abs(eps) ** 0.5 + smallest), largest)).detach()

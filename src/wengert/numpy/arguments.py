@@ -1,6 +1,6 @@
 """Converts the arguments of NumPy's functions to tensors, with the dtypes that NumPy would give them.
 
-The results follow NumPy's rules, so a function of this package can combine them with operators and methods.
+The tensors follow NumPy's dtype rules, so the functions of this package can use operators and methods on them.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 
 class NoValue(enum.Enum):
-    """The default of a parameter for which None has a meaning, or for which NumPy tells "not given" from any value."""
+    """The default that means "not given", where NumPy treats an omitted argument differently even from None."""
 
     NO_VALUE = enum.auto()
 
@@ -62,7 +62,7 @@ def _converted(x: object, source: DType, target: DType, caller: str) -> Value:
 
 
 def from_value(value: Value) -> Tensor:
-    """Return a value as an array on the default device. Positions are quicker to compute as values than as tensors."""
+    """Wrap `value` as an array on the default device. Callers compute index arrays on bare values, which is faster."""
     return NumPyTensor._new(place(value), thread_state.frame.tag)
 
 
@@ -81,7 +81,7 @@ def as_indices(x: object, caller: str, argument: str = "indices") -> Tensor:
 
 
 def as_positions(indices: Tensor, size: int, last: int, message: str, caller: str, *details: object) -> Tensor:
-    """Return `indices` counted from the front of an axis. Raise `IndexError` unless they lie from `-size` to `last`.
+    """Return `indices` with `size` added to the negative ones. Raise `IndexError` unless all lie in `[-size, last]`.
 
     `message` and `details` are as for `check_in_range`.
     """
@@ -121,7 +121,10 @@ def require_ndim(x: object, ndim: int, caller: str) -> Tensor:
 
 
 def have_same_size(x: Tensor | np.ndarray, y: Tensor | np.ndarray) -> bool:
-    """Return whether two arrays have as many elements. Equating two products of symbolic sizes would pin one size."""
+    """Return whether two arrays have the same number of elements.
+
+    The shapes are compared first, because comparing two products of symbolic sizes would pin one of the sizes.
+    """
     return x.shape == y.shape or x.size == y.size
 
 
@@ -138,7 +141,7 @@ def without_leading_axes(x: Tensor, ndim: int) -> Tensor:
 
 
 def along_axis(x: object, axis: int | None, caller: str, *, min_ndim: int = 0) -> tuple[Tensor, int]:
-    """Return `x` as an array, and `axis` counted from the front. An axis of None flattens `x`, as it does in NumPy.
+    """Return `x` as an array, and `axis` as a nonnegative number. An axis of None flattens `x`, as it does in NumPy.
 
     Some of NumPy's functions treat a scalar as a vector of one element. They pass `min_ndim=1`.
     """

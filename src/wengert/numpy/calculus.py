@@ -53,7 +53,7 @@ def ediff1d(ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike
 
 
 def _differentiate_rows(f: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
-    """Return the derivative along the first axis. `spacing` is one step, or the position of each row."""
+    """Return the derivative along the first axis. `spacing` is a constant step, or the coordinate of each row."""
     if spacing.ndim:
         steps = (spacing[1:] - spacing[:-1]).reshape(-1, *[1] * (f.ndim - 1))
         before, after = steps[:-1], steps[1:]
@@ -141,8 +141,8 @@ def interp(
 ) -> Tensor:
     """Return the piecewise linear function through the points `(xp, fp)` at `x`, in double precision.
 
-    `xp` must increase, and the function is `left` before it and `right` after it. With `period`, the function repeats
-    instead, and `xp` may be in any order.
+    `xp` must increase. The function is `left` below `xp[0]`, and `right` above `xp[-1]`. With `period`, the function
+    repeats instead, and `xp` may be in any order.
     """
     points, knots, heights = _as_positions(x, "x"), _as_positions(xp, "xp"), as_array(fp, "interp")
     dtype = complex128 if heights.dtype.kind == "c" else float64
@@ -183,6 +183,6 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str | int = "full") -> Tensor:
 def correlate(a: ArrayLike, v: ArrayLike, mode: str | int = "valid") -> Tensor:
     """Return the sum of `a[n + k] * conj(v[n])` over `n`, for each lag `k`. The modes are those of `convolve`."""
     x, y, name = _as_signals(a, v, mode, "correlate")
-    if x.shape[0] < y.shape[0]:  # Reversing the result too moves the middle that "same" selects to where NumPy has it.
+    if x.shape[0] < y.shape[0]:  # With the operands swapped and the result reversed, "same" is centered as in NumPy.
         return flip(sequences.convolve(y.conj(), flip(x), name))
     return sequences.convolve(x, flip(y.conj()), name)

@@ -1,4 +1,4 @@
-"""The ufuncs that `wg` lacks. Each function here receives tensors in the dtypes of NumPy's loop."""
+"""The ufuncs that `wg` lacks. Each function here gets tensors that are already cast to the dtypes that NumPy uses."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _deg2rad(x: Tensor) -> Tensor:
 
 def _rad2deg(x: Tensor) -> Tensor:
     """Convert angles from radians to degrees."""
-    # Dividing by the dtype's own pi makes that pi come out as exactly 180.
+    # Dividing by pi as rounded to the dtype makes `rad2deg(pi)` exactly 180.
     return ew.multiply(x, 180 / float(compute_dtype(x.dtype).type(math.pi)))
 
 
@@ -88,7 +88,7 @@ def _divmod(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the fractional and the whole part of each element, both with its sign."""
+    """Return the fractional and the whole part of each element. Both parts have the sign of the element."""
     whole = ew.trunc(x)
     # `copysign` would lose the derivative where the fraction is 0, so multiply by the sign instead.
     sign = ew.copysign(1, x.detach())
@@ -121,7 +121,7 @@ def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
 @computes_half_in_float32
 def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
     """Return `log2(2**x + 2**y)`, without overflow in the powers."""
-    # The formula holds whichever operand is factored out, so with `where`, its derivatives are right at a tie too.
+    # The formula holds whichever operand is factored out. `where` picks one, so the derivatives are right at a tie too.
     is_larger = x > y
     larger, smaller = ew.where(is_larger, x, y), ew.where(is_larger, y, x)
     total = larger + ew.log1p(_exp2(smaller - larger)) * math.log2(math.e)

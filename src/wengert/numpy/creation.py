@@ -48,7 +48,7 @@ def _dtype_or(dtype: DTypeLike | None, default: DType, caller: str) -> DType:
 
 
 def _as_ndarray(x: Tensor) -> Tensor:
-    """Return a new tensor as an array, which unlike a scalar can be written to even if it has no axes."""
+    """Return the new tensor `x` as an array, not a NumPy-style scalar, so that it is writable even without axes."""
     return as_class(x, NumPyTensor)
 
 
@@ -57,7 +57,7 @@ def _on_device(x: Tensor, device: DeviceLike) -> Tensor:
 
 
 def parse_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tensor:
-    """Like `as_array`, but also take the rarer inputs of `np.array`, such as a deque, fractions or numerals."""
+    """Like `as_array`, but also take the rarer inputs of `np.array`, such as a deque, a `Fraction` or "1.5"."""
     if isinstance(x, Tensor):
         return as_array(x, caller, dtype)
     target = None if dtype is None else as_dtype(dtype, caller)
@@ -68,7 +68,7 @@ def parse_array(x: object, caller: str, dtype: DTypeLike | None = None) -> Tenso
     except (TypeError, OverflowError):
         if isinstance(x, np.ndarray) and hasattr(x, "mask"):
             raise
-        # No gradient can get lost here, because a tensor that has one refuses to become NumPy data.
+        # No gradient can get lost here, because `np.array` raises for a tensor that is being differentiated.
         parsed = np.array(x, target)
     return as_array(parsed, caller, as_dtype(parsed.dtype, caller))
 
@@ -125,9 +125,9 @@ def asarray(
     copy: bool | None = None,
     like: ArrayLike | None = None,
 ) -> Tensor:
-    """Return `a` as an array, which shares the elements of a tensor that has the dtype.
+    """Return `a` as an array. If `a` is a tensor that already has `dtype`, the result shares its elements.
 
-    Unlike in NumPy, one of NumPy's own arrays is copied, unless you pass `copy=False`.
+    Unlike in NumPy, a `numpy.ndarray` is copied, unless you pass `copy=False`.
     """
     result = _asarray(a, dtype, order, copy, "asarray")
     return result if device is None else creation.asarray(result, device=device, copy=False if copy is False else None)
@@ -149,7 +149,7 @@ def asanyarray(
 
 @numpy_function
 def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None, *, like: ArrayLike | None = None) -> Tensor:
-    """Return `a` as an array with at least one axis. A view is copied, where NumPy copies only one with gaps."""
+    """Return `a` as an array with at least one axis. Every view is copied, even a contiguous one, unlike in NumPy."""
     return with_leading_axes(_asarray(a, dtype, None, _is_view(a) or None, "ascontiguousarray"), 1)
 
 
@@ -198,7 +198,7 @@ def copy(a: ArrayLike, order: Order = "K", subok: bool = False) -> Tensor:
 
 @numpy_function
 def astype(x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
-    """Return a copy of `x` in another dtype. With `copy=False`, a tensor that has the dtype is not copied."""
+    """Return a copy of `x` in `dtype`. With `copy=False`, a tensor that already has `dtype` is not copied."""
     if not isinstance(x, Tensor | np.ndarray | np.generic):
         raise TypeError(f"astype: x must be an array, not a {type(x).__name__}; use np.array(x, dtype)")
     result = _asarray(x, as_dtype(dtype, "astype"), None, copy or None, "astype")
@@ -389,7 +389,7 @@ def frombuffer(
     *,
     like: ArrayLike | None = None,
 ) -> Tensor:
-    """Return a vector that shares the memory of `buffer`. It is a copy if that is read-only or has swapped bytes."""
+    """Return a vector that shares the memory of `buffer`, or a copy if it is read-only, unaligned or byte-swapped."""
     native = _dtype_or(dtype, float64, "frombuffer")
     values = np.frombuffer(buffer, native if dtype is None or native.kind == "V" else dtype, count, offset)
     can_share = values.flags.writeable and values.flags.aligned and values.dtype.isnative

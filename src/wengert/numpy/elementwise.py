@@ -1,4 +1,4 @@
-"""The ufuncs that are elementwise functions of `wg` too. They differ only in their dtypes and their options."""
+"""The ufuncs that wrap an elementwise function of `wg`, and add NumPy's dtypes and options to it."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def _lexicographic(compare: Binary) -> Binary:
 
     @wraps(compare)
     def extended(x: Tensor, y: Tensor) -> Tensor:
-        # Integers arrive as they were given, so they may be Python numbers or lists.
+        # The ufunc does not convert integer operands, so they may be Python numbers or lists.
         if not isinstance(x, Tensor) or x.dtype.kind != "c":
             return compare(x, y)
         is_ordered = ~(ew.isnan(x) | ew.isnan(y))
@@ -41,7 +41,7 @@ def _lexicographic(compare: Binary) -> Binary:
 
 
 def _extremum(of_reals: Binary, wins: Binary) -> Binary:
-    """Extend `maximum` or `minimum` to complex numbers, given the comparison that the result must win."""
+    """Extend `maximum` or `minimum` to complex numbers. `wins(x, y)` is true where `x` is the result."""
     wins = _lexicographic(wins)
 
     @wraps(of_reals)

@@ -42,7 +42,7 @@ def _transform_axes(transform: Callable[..., Tensor], a: ArrayLike, s: Lengths, 
         lengths[-1] = 2 * (x.shape[dims[-1]] - 1)
     passes = [(-1 if length is None else length, dim) for length, dim in zip(lengths, dims, strict=True)]
     # If an axis is repeated with different lengths, the order matters. NumPy takes the axes in reverse, except in
-    # `irfftn`. The real axis of `rfftn` stays last in the list.
+    # `irfftn`. For `rfftn`, the last axis gets the real transform, so that axis stays last.
     if transform is not fourier.irfftn:
         passes = passes[-2::-1] + passes[-1:] if transform is fourier.rfftn else passes[::-1]
     return transform(x, [length for length, _ in passes], [dim for _, dim in passes], norm)

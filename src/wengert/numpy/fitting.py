@@ -41,9 +41,9 @@ def polyfit(
 ) -> Tensor | tuple[Tensor, ...]:
     """Return the polynomial of degree `deg` that fits the points by least squares, or one for each column of `y`.
 
-    `w` multiplies each residual. With `full`, the squared residuals, the rank, the singular values and `rcond` follow
-    the coefficients. Otherwise with `cov` their covariance matrix does, scaled by the residuals unless "unscaled".
-    A fit of deficient rank gives NumPy's `RankWarning`, but not under `jit` or `vmap`.
+    `w` multiplies each residual. With `full`, the result is `(coefficients, squared residuals, rank, singular values,
+    rcond)`. Otherwise, with `cov`, it is `(coefficients, covariance)`. The covariance is scaled by the residuals unless
+    `cov` is "unscaled". A fit of deficient rank gives NumPy's `RankWarning`, but not under `jit` or `vmap`.
     """
     count = as_degree(deg, "polyfit", "deg") + 1
     points, heights = as_inexact(x, "polyfit"), as_inexact(y, "polyfit")

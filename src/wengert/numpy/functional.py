@@ -27,12 +27,12 @@ __all__ = ["apply_along_axis", "apply_over_axes", "piecewise"]
 def apply_along_axis(
     func1d: Callable[..., ArrayLike], axis: int, arr: ArrayLike, *args: object, **kwargs: object
 ) -> Tensor:
-    """Call `func1d(vector, *args, **kwargs)` on each vector along `axis`, and put the axes of its results there.
+    """Call `func1d(vector, *args, **kwargs)` on each vector along `axis`. The axes of its results replace `axis`.
 
     As in NumPy, the first result decides the dtype, and `func1d` is called once for each vector, so it may branch and
-    have side effects. The loop becomes one call under `vmap` in two cases: if `func1d` is a function of
-    `wengert.numpy`; and, under a derivative or a transform, if it only combines such functions, without branches or
-    side effects.
+    have side effects. A single call of `vmap(func1d)` replaces the loop in two cases. Either `func1d` is a function of
+    `wengert.numpy`. Or `arr` is being differentiated or transformed, and `func1d` only combines functions of
+    `wengert.numpy`, without branches or side effects.
     """
     caller = "apply_along_axis"
     x = as_array(arr, caller)
@@ -121,7 +121,7 @@ def piecewise(
             continue
         can_use_where = is_tracked(mask) and is_pure(piece, [*args, *kw.values()], elementwise=True)
         # `where` also evaluates the function on the unselected elements. That is harmless for floats, but integers can
-        # raise, as in `2 ** n`, so they use `where` only if the mask cannot be used as an index.
+        # raise, as `2 ** n` does for a negative `n`. So integers use `where` only if the mask cannot be an index.
         if can_use_where and mask.shape == array.shape and (is_inexact(array.dtype) or not _can_select(mask)):
             result[...] = where(mask, as_array(piece(array.clone(), *args, **kw), caller, array.dtype), result)
         elif (selected := array[mask]).size:

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 def open_grid(vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Return views of `vectors` that each run along an axis of their own, so that they broadcast to a grid."""
+    """Return views of `vectors` that broadcast to a grid. Sizes 2 and 3 give the shapes `(2, 1)` and `(1, 3)`."""
     axes = range(len(vectors))
     return tuple(x.reshape([x.size if axis == own else 1 for axis in axes]) for own, x in enumerate(vectors))
 
@@ -142,8 +142,9 @@ ogrid = SliceGrid("ogrid", is_open=True)
 class Concatenator:
     """Joins numbers, arrays and slices. `r_` joins along the first axis, and `c_` joins vectors as columns.
 
-    A slice stands for `arange`, or with a step such as `5j` for `linspace`. A first item such as "0,2,1" sets the axis
-    along which to join, the least number of axes, and the position of an item's own axes if it gets more.
+    A slice stands for `arange`, or for `linspace` if it has a step such as `5j`. A first item such as "0,2,1" sets
+    three options: the axis along which to join, the number of axes to which each item is padded with axes of size 1,
+    and the position of the item's own axes among those.
     """
 
     def __init__(self, name: str, axis: int, ndim: int, position: int) -> None:
@@ -170,7 +171,7 @@ class Concatenator:
         return concat(parts, axis)
 
     def _parse(self, directive: object) -> tuple[int, ...]:
-        """Return the three options, of which `directive` sets the first few."""
+        """Return `(axis, ndim, position)`. A string such as "0,2" sets the first few, and the rest are defaults."""
         if directive in ("r", "c"):
             raise TypeError(
                 f"{self._name}: {directive!r} asks for a matrix, which is out of scope; "
@@ -185,7 +186,7 @@ class Concatenator:
         return options + self._defaults[len(options) :]
 
     def _expand(self, item: object) -> object:
-        """Return the array that `item` stands for. A Python number stays one, to take the dtype of the rest."""
+        """Return the array that `item` stands for. A Python number is unchanged, so that its dtype stays weak."""
         if isinstance(item, str):
             raise ValueError(f"{self._name}: the string {item!r} must be the first item")
         if not isinstance(item, slice):
@@ -219,7 +220,7 @@ def indices(dimensions: Ints, dtype: DTypeLike = int, sparse: Literal[False] = F
 def indices(dimensions: Ints, dtype: DTypeLike = int, *, sparse: Literal[True]) -> tuple[Tensor, ...]: ...
 @numpy_function
 def indices(dimensions: Ints, dtype: DTypeLike = int, sparse: bool = False) -> Tensor | tuple[Tensor, ...]:
-    """Return the index of every element of a shape, stacked along a first axis, or with `sparse` as an open grid."""
+    """Return each element's index along each axis: stacked, or with `sparse` as a tuple of arrays that broadcast."""
     shape, dtype = as_shape(dimensions, "indices"), as_dtype(dtype, "indices")
     axes = range(len(shape))
     grid = [cast(iota(tuple(shape[own] if axis == own else 1 for axis in axes)), dtype) for own in axes]

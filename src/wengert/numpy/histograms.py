@@ -1,7 +1,7 @@
 """Histograms and `bincount`. They are differentiable with respect to the weights.
 
-With a number of bins or their edges, the result has a fixed size, so it compiles and batches. If an estimator chooses
-the number from the data, `jit` guards on that number, and `vmap` cannot batch the data.
+If `bins` is a number or a vector of edges, the result has a fixed size, so `jit` and `vmap` work. If an estimator such
+as "auto" chooses the number of bins from the data, `jit` guards on that number, and `vmap` cannot batch the data.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ Ranges: TypeAlias = Sequence[Range] | Tensor | np.ndarray | None
 
 
 def _totals(slots: Tensor, weights: Tensor | None, size: int, caller: str) -> Tensor:
-    """Return the sum of the weights, which are 1 by default, that fall into each of `size` slots."""
+    """Return, for each index below `size`, the sum of the `weights` (by default 1) where `slots` has that index."""
     terms = broadcast_to(as_array(1, caller), slots.shape) if weights is None else weights
     return as_array(segment_sum(terms, slots, size), caller)
 
@@ -65,7 +65,7 @@ def _as_float_weights(weights: ArrayLike | None, shape: Shape, caller: str) -> T
 def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> Tensor:
     """Return how often each integer from 0 up occurs in the vector `x`, or the sum of its `weights`.
 
-    The length of the result depends on the largest integer, so `jit` guards on it or makes it symbolic. Under
+    The length of the result depends on the largest integer, so `jit` guards on the length or makes it symbolic. Under
     `vmap` and in the body of a loop, the length is `minlength`, and an integer that does not fit raises `ValueError`.
 
     >>> import wengert.numpy as np
@@ -245,7 +245,7 @@ def histogram(
             "fd", "rice", "scott", "sqrt", "stone" or "sturges".
         range: The lowest and the highest edge of equal bins, by default the extremes of `a`.
         density: If True, scale the result so that its integral over the bins is 1.
-        weights: What each value adds to its bin, in place of 1. The result has this dtype.
+        weights: The amount that each value adds to its bin, in place of 1. The result has the dtype of `weights`.
 
     >>> import wengert.numpy as np
     >>> wg.jacrev(lambda w: np.histogram([0.1, 0.2, 0.9], 2, weights=w)[0])(np.ones(3)).tolist()

@@ -54,7 +54,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Tensor: ...
 def where(
     condition: ArrayLike, x: ArrayLike | None = None, y: ArrayLike | None = None, /
 ) -> Tensor | tuple[Tensor, ...]:
-    """Return the elements of `x` where `condition` is true and of `y` elsewhere, or without them `nonzero(condition)`.
+    """Return `x` where `condition` is true and `y` elsewhere. Without `x` and `y`, return `nonzero(condition)`.
 
     An element that is not selected contributes exactly 0 to the gradient, even if it is NaN.
 
@@ -91,7 +91,8 @@ def select(condlist: Iterable[ArrayLike], choicelist: Iterable[ArrayLike], defau
 def _apply_mode(indices: Tensor, size: int, mode: str, caller: str, *, is_subscript: bool) -> Tensor:
     """Return `indices` in the range from 0 to `size - 1`, by the rule `mode`.
 
-    In the mode "raise", a subscript may count from the end and raises `IndexError`. Other indices raise `ValueError`.
+    `is_subscript` matters in the mode "raise". If it is True, a negative index counts from the end, as in `x[-1]`, and
+    an index out of range raises `IndexError`. If it is False, any index outside 0 to `size - 1` raises `ValueError`.
     """
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'{caller}: mode must be "raise", "wrap" or "clip", not {mode!r}')
@@ -118,7 +119,7 @@ def _as_subscripts(x: ArrayLike, caller: str, argument: str) -> Tensor:
 
 @numpy_function
 def choose(a: ArrayLike, choices: ArrayLike, out: Out = None, mode: IndexMode = "raise") -> Tensor:
-    """Return, for each element, that element of the choice whose number `a` holds. `a` and the choices broadcast."""
+    """Return the array whose element `i` is `choices[a[i]][i]`, after `a` and the choices are broadcast together."""
     if isinstance(choices, list | tuple) and choices:
         options = promote("choose", *choices)
         shape = broadcast_shapes("choose", *[option.shape for option in options])
@@ -185,7 +186,7 @@ def _assign(target: Tensor | np.ndarray, index: Sequence[Tensor], values: Tensor
 
 
 def _unravel(positions: Tensor, shape: Shape) -> list[Tensor]:
-    """Return the index along each axis for row-major `positions`, which are in range. A vector's is not a copy."""
+    """Return the index along each axis for valid row-major `positions`. For one axis, that is `positions` itself."""
     index = []
     for size in reversed(shape[1:]):
         quotient = positions // max(size, 1)
@@ -244,7 +245,7 @@ def putmask(a: Tensor | np.ndarray, /, mask: ArrayLike, values: ArrayLike) -> No
 
 @numpy_function
 def place(arr: Tensor | np.ndarray, mask: ArrayLike, vals: ArrayLike) -> None:
-    """Write the first of `vals` where `mask` is first true, and so on. Too few values are repeated."""
+    """Write `vals[n]` at the `n`-th element of `arr` where `mask` is true. If `vals` is too short, it is repeated."""
     target = as_target(arr, "place", "arr")
     selected, source = _mask_and_values(target, mask, vals, "place")
     if not source.size:
@@ -255,7 +256,7 @@ def place(arr: Tensor | np.ndarray, mask: ArrayLike, vals: ArrayLike) -> None:
 
 
 def _source_dtype(src: ArrayLike, target: DType) -> DType:
-    """Return the dtype of `src`. A Python number has that of the target, unless it is of a higher kind."""
+    """Return the dtype of `src`. A Python number takes the dtype `target`, unless its kind is higher (float > int)."""
     own = operand_type(src, "copyto")
     return common_dtype(target, own) if isinstance(own, type) else own
 
@@ -275,7 +276,7 @@ def copyto(dst: Tensor | np.ndarray, src: ArrayLike, casting: Casting = "same_ki
 
 @numpy_function
 def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: Out = None) -> Tensor:
-    """Return the slices of `a` along `axis` for which the vector `condition` is true. It may be shorter than `a`."""
+    """Return the slices of `a` along `axis` where the vector `condition` is true. `condition` may be shorter."""
     mask = as_array(condition, "compress", bool_)
     if mask.ndim != 1:
         raise ValueError(f"compress: condition must be a vector, not of shape {mask.shape}; use extract, or flatten it")

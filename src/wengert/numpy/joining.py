@@ -170,7 +170,7 @@ def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor
 
 
 def _positions(indices: Tensor, length: int, highest: int, caller: str) -> Tensor:
-    """Check that `indices` lie from `-length` to `highest`, and return them counted from the front."""
+    """Check that `indices` lie from `-length` to `highest`, and return them with `length` added to negative ones."""
     message = f"{caller}: index {{}} is out of range for an axis of size {{}}"
     return as_positions(indices, length, highest, message, caller, length)
 
@@ -185,9 +185,9 @@ def _new_slices(values: Tensor, shape: Shape) -> Tensor:
 
 @numpy_function
 def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int | None = None) -> Tensor:
-    """Return a copy of `arr` with `values` put before the positions `obj` along `axis`, by default of the flat `arr`.
+    """Return a copy of `arr` with `values` put before the positions `obj` along `axis`. `axis=None` flattens `arr`.
 
-    Integer positions may be traced. A mask decides the size of the result, so `vmap` cannot batch it.
+    Integer positions may be traced. If `obj` is a mask, it decides the size of the result, so `vmap` cannot batch it.
     """
     array, axis = along_axis(arr, axis, "insert")
     length = array.shape[axis]
@@ -199,7 +199,7 @@ def insert(arr: ArrayLike, obj: ArrayLike | slice, values: ArrayLike, axis: int 
 
     new, count = as_array(values, "insert", array.dtype), positions.size
     if count == 1:
-        # One position takes any number of slices. For a scalar position, the first axis of `values` counts them.
+        # Any number of slices can go at one position. For a scalar position, they lie along the first axis of `values`.
         new = with_leading_axes(new, array.ndim)
         new = new if positions.ndim else shaping.moveaxis(new, 0, axis)
         count = new.shape[axis]
@@ -225,9 +225,10 @@ def _delete_one(array: Tensor, index: Tensor, axis: int) -> Tensor:
 
 @numpy_function
 def delete(arr: ArrayLike, obj: ArrayLike | slice, axis: int | None = None) -> Tensor:
-    """Return a copy of `arr` without the slices `obj` along `axis`, by default of the flattened `arr`.
+    """Return a copy of `arr` without the slices at `obj` along `axis`. `axis=None` flattens `arr`.
 
-    A mask or several positions decide the size of the result, so `vmap` can batch only a single position.
+    With a mask or several positions, the size of the result depends on the values of `obj`. So `vmap` can batch `obj`
+    only if it is a single position.
     """
     array, axis = along_axis(arr, axis, "delete")
     length = array.shape[axis]

@@ -60,7 +60,7 @@ def _matrices(a: ArrayLike, caller: str, square: bool = False) -> Tensor:
 
 
 def _raise_if_failed(result: Tensor, operands: Sequence[Tensor], caller: str, reason: str) -> Tensor:
-    """Return `result`, but raise if `wg.linalg` has reported a failure by turning finite `operands` into all NaN."""
+    """Return `result`, but raise if `operands` are finite and a result matrix is all NaN, which marks a failure."""
     if result.size and not (is_concrete_on_host(result) and not np.isnan(host_array(result)).any()):
         has_failed = isnan(result).all(_MATRIX_AXES)
         for operand in operands:
@@ -79,7 +79,7 @@ def _from_triangle(a: ArrayLike, triangle: str, caller: str) -> Tensor:
 
 
 def _svd_operand(a: ArrayLike, hermitian: bool, caller: str) -> Tensor:
-    """Return the matrices for a function that is based on the SVD, which raises on NaN."""
+    """Return `a` as the matrices for a function that is based on the SVD. Raise `LinAlgError` if `a` has a NaN."""
     x = hermitian_part(_from_triangle(a, "L", caller)) if hermitian else _matrices(a, caller)
     message = f"{caller}: SVD did not converge, because the matrix contains NaN; remove or replace the NaN"
     raise_if(isnan(x).any(), message, LinAlgError)
@@ -143,8 +143,8 @@ def pinv(
 ) -> Tensor:
     """Return the pseudo-inverse of each matrix, ignoring singular values up to `rcond` or `rtol` times the largest.
 
-    The default is 1e-15, and `rtol=None` means `max(m, n)` epsilons. If more than rounding error is ignored, the
-    derivative is NaN.
+    The default is 1e-15, and `rtol=None` means `max(m, n)` times the machine epsilon. If an ignored singular value is
+    larger than rounding error, the derivative is NaN.
     """
     x = _svd_operand(a, hermitian, "pinv")
     if rtol is NO_VALUE:
@@ -163,8 +163,8 @@ def _default_rtol(a: Tensor) -> float:
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the `x` that minimizes `norm(a @ x - b)`, the squared residuals, and the rank and singular values of `a`.
 
-    The residuals are empty unless `a` has more rows than columns, and full rank. A lower rank does not empty them in
-    the body of `scan` or `cond`, nor under `vmap` unless every example has a lower rank.
+    The residuals are empty unless `a` has more rows than columns, and full rank. The rank is ignored for this in the
+    body of `scan` or `cond`. Under `vmap`, a deficient rank empties the residuals only if every example has one.
     """
     matrix, sides = promote("lstsq", as_inexact(a, "lstsq"), as_inexact(b, "lstsq"))
     if matrix.ndim != 2 or sides.ndim not in (1, 2) or matrix.shape[0] != sides.shape[0]:
@@ -255,7 +255,7 @@ def _has_real_spectrum(a: Tensor, eigenvalues: Tensor) -> bool:
 
 @numpy_function
 def eig(a: ArrayLike) -> EigResult:
-    """Return the eigenvalues and right eigenvectors of square matrices. They are real where `eigvals` would be."""
+    """Return the eigenvalues and right eigenvectors of square matrices. `eigvals` says when their dtype is real."""
     x = _finite_square(a, "eig")
     values, vectors = linalg.eig(x)
     return EigResult(values.real, vectors.real) if _has_real_spectrum(x, values) else EigResult(values, vectors)
@@ -265,9 +265,9 @@ def eig(a: ArrayLike) -> EigResult:
 def eigvals(a: ArrayLike) -> Tensor:
     """Return the eigenvalues of square matrices. The dtype is real if `a` and all the eigenvalues are real.
 
-    `jit` compiles one path for each of the two dtypes. Under `vmap` the result is real if it is for every example, as
-    for a stack of matrices. It is always complex in the body of `scan`, `cond` and the like, and in a `jit` that is
-    inside `vmap`.
+    `jit` compiles one path for each of the two dtypes. Under `vmap` the dtype is real only if the eigenvalues of every
+    example are real, as for a stack of matrices. The dtype is always complex in the body of `scan`, `cond` and the
+    like, and in a `jit` that is inside `vmap`.
     """
     x = _finite_square(a, "eigvals")
     values = linalg.eigvals(x)
@@ -363,7 +363,7 @@ def matrix_rank(
 ) -> Tensor:
     """Return how many singular values of each matrix exceed `tol`, or `rtol` times the largest.
 
-    By default `rtol` is `max(m, n)` epsilons.
+    By default `rtol` is `max(m, n)` times the machine epsilon.
     """
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank: pass either tol or rtol, not both")

@@ -16,7 +16,7 @@ from wengert.transforms.vmap import vmap
 
 
 def as_results(result: object) -> tuple[object, ...]:
-    """Return the results of a call. Only a tuple counts as several."""
+    """Return the results of a user's function as a tuple. Any `result` but a tuple counts as a single result."""
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -31,7 +31,7 @@ def map_batched(f: Callable[..., object], batches: Sequence[Tensor], caller: str
 
     try:
         return [as_array(result, caller) for result in vmap(call)(*batches)]
-    except (TypeError, ValueError):  # `f` may select by a mask, for example. The loop raises any real error again.
+    except (TypeError, ValueError):  # `vmap` cannot batch `f`. If `f` itself is wrong, the loop will raise.
         return None
 
 

@@ -15,7 +15,7 @@ __all__ = ["may_share_memory", "shares_memory"]
 
 
 def _addresses(x: Cell) -> np.ndarray:
-    """Number the elements of the root of `x` from 1, and return the numbers of those that `x` shows.
+    """Number from 1 the elements of the tensor that `x` is a view of, and return the numbers that `x` shows.
 
     The real and the imaginary part of an element each get a number, because a view may show only one of them.
     """
@@ -43,7 +43,7 @@ def _overlap(a: ArrayLike, b: ArrayLike, is_exact: bool) -> bool:
             if is_exact or not (first.size and second.size):
                 return bool(np.isin(first, second).any())
             return bool(first.min() <= second.max() and second.min() <= first.max())
-    # Tensors with different roots overlap only if both use the memory of another library's array.
+    # Tensors that are not views of one tensor overlap only if both use the memory of another library's array.
     x, y = (shared_part(array) if isinstance(array, Cell) else array for array in (a, b))
     if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray)):
         return False

@@ -32,7 +32,7 @@ def _without_nan(a: ArrayLike, replacement: complex, caller: str) -> Tensor:
 
 
 def _extremum_identity(x: Tensor, is_max: bool) -> complex:
-    """Return the number that changes no maximum of the elements of `x`, or unless `is_max`, no minimum."""
+    """Return the identity of `max` for the dtype of `x`, which is -inf, or of `min` if `is_max` is False."""
     infinity = -math.inf if is_max else math.inf
     return complex(infinity, infinity) if x.dtype.kind == "c" else infinity
 
@@ -108,7 +108,7 @@ def nanmax(
     initial: Initial = NO_VALUE,
     where: ArrayLike = True,
 ) -> Tensor:
-    """Return the `max` of the elements that are not NaN, or NaN if there are no others."""
+    """Return the `max` of the elements that are not NaN, or NaN if all elements are NaN."""
     return cast_for_out(_extremum(a, True, axis, keepdims, initial, where, "nanmax"), out, "nanmax")
 
 
@@ -121,12 +121,12 @@ def nanmin(
     initial: Initial = NO_VALUE,
     where: ArrayLike = True,
 ) -> Tensor:
-    """Return the `min` of the elements that are not NaN, or NaN if there are no others."""
+    """Return the `min` of the elements that are not NaN, or NaN if all elements are NaN."""
     return cast_for_out(_extremum(a, False, axis, keepdims, initial, where, "nanmin"), out, "nanmin")
 
 
 def _searchable(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Tensor:
-    """Return `a` with each NaN replaced by an infinity that is never preferred. Raise if a slice has nothing else."""
+    """Return `a` with each NaN replaced by -inf for `argmax`, or inf for `argmin`. Raise if a slice is all NaN."""
     x = as_array(a, caller).detach()
     has_only_nan = ew.isnan(x).all(reductions.reduction_axes(x, axis, caller))
     raise_if(has_only_nan, f"{caller}: a slice has no element other than NaN; drop it or fill it first")
@@ -135,13 +135,13 @@ def _searchable(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Te
 
 @numpy_function
 def nanargmax(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
-    """Return the `argmax` of the elements that are not NaN. Raise `ValueError` if there are no others."""
+    """Return the `argmax` of the elements that are not NaN. Raise `ValueError` if all elements are NaN."""
     return reductions.argmax(_searchable(a, True, axis, "nanargmax"), axis, keepdims=keepdims)
 
 
 @numpy_function
 def nanargmin(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
-    """Return the `argmin` of the elements that are not NaN. Raise `ValueError` if there are no others."""
+    """Return the `argmin` of the elements that are not NaN. Raise `ValueError` if all elements are NaN."""
     return reductions.argmin(_searchable(a, False, axis, "nanargmin"), axis, keepdims=keepdims)
 
 
@@ -164,7 +164,7 @@ def nanmean(
     *,
     where: ArrayLike = True,
 ) -> Tensor:
-    """Return the `mean` of the elements that are not NaN, or NaN if there are no others."""
+    """Return the `mean` of the elements that are not NaN, or NaN if all elements are NaN."""
     caller = "nanmean"
     x = as_array(a, caller)
     _check_can_hold_nan(x, dtype, out, caller)

@@ -63,7 +63,7 @@ def clip(
     dtype: DTypeLike | None = None,
     subok: bool = True,
 ) -> Tensor:
-    """Limit the elements of `a` to the range between two bounds, of which None stands for no bound.
+    """Limit the elements of `a` to the range between two bounds. A bound of None leaves that side unlimited.
 
     Where `a` equals a bound, the gradient goes to the bound. The options from `where` on are those of a ufunc.
     """
@@ -175,7 +175,8 @@ def unwrap(
 def real_if_close(a: ArrayLike, tol: float = 100) -> Tensor:
     """Return the real part of `a` if all imaginary parts are below `tol`, and otherwise `a`.
 
-    A `tol` above 1 counts machine epsilons. The result's dtype depends on the values, so `vmap` cannot map this.
+    A `tol` above 1 is in units of the machine epsilon. The result's dtype depends on the values of `a`, so `vmap`
+    cannot batch `a`.
     """
     x = as_array(a, "real_if_close")
     if x.dtype.kind != "c":
@@ -297,7 +298,7 @@ def sinc(x: ArrayLike) -> Tensor:
 @computes_half_in_float32
 def _sinc(x: Tensor) -> Tensor:
     y = math.pi * x
-    # The derivatives of the quotient cancel badly near 0, so the Taylor series takes over there.
+    # Near 0, the derivatives of `sin(y) / y` lose their digits to cancellation, so the Taylor series is used there.
     is_small = abs(y) < 1
     square = ew.square(ew.where(is_small, y, 0))
     series = square * _SINC_SERIES[-1]

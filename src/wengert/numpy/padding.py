@@ -27,7 +27,7 @@ __all__ = ["pad"]
 Pairs: TypeAlias = list[list[int]]  # For each axis, a number for its front and one for its back.
 PadFunction: TypeAlias = Callable[[Tensor, tuple[int, int], int, dict[str, object]], object]
 # `border(x, width, axis, side)` returns the `width` rows that go before the first row of `x`. The caller has moved
-# `axis` to the front. For the back of the axis, where `side` is 1, it also reverses the rows of `x` and of the result.
+# `axis` to the front. To pad the end of the axis (`side` is 1), the caller reverses the rows of `x` and of the result.
 Border: TypeAlias = Callable[[Tensor, int, int, int], Tensor]
 
 _STATISTICS: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -69,7 +69,7 @@ def _flat_integers(x: object) -> list[int]:
 
 
 def _as_lengths(x: object, ndim: int, argument: str) -> Pairs:
-    """Return an option that decides shapes as Python integers. Under `jit`, they become guards or `Size`s."""
+    """Return `pad_width` or `stat_length` as integer pairs. Under `jit`, each is guarded or is a symbolic `Size`."""
     shape, numbers = _checked_pairs(x, ndim, argument).shape, _flat_integers(x)
     positions = np.broadcast_to(np.arange(len(numbers)).reshape(shape), (ndim, 2))
     lengths = [[numbers[before], numbers[after]] for before, after in positions]
@@ -165,8 +165,8 @@ def pad(
 ) -> Tensor:
     """Return a copy of `array` with a border that `mode` fills. The mode "empty" fills it with zeros.
 
-    The result is differentiable with respect to `constant_values` and `end_values` too. A function as the mode is
-    called on one vector after another, which is slow, and writes the border of that vector in place.
+    The result is differentiable with respect to `constant_values` and `end_values` too. If `mode` is a function, it is
+    called on one padded vector after another, which is slow. It must write the border of that vector in place.
     """
     x = as_array(array, "pad")
     widths = _as_widths(pad_width, x.ndim)

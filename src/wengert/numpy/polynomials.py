@@ -1,6 +1,6 @@
 """Polynomials as vectors of coefficients, with the highest power first, and the class `poly1d` that wraps one.
 
-A function that returns a polynomial returns a `poly1d` if it is given one.
+A function that returns a polynomial returns a `poly1d` if any argument is a `poly1d`.
 
 Where NumPy drops leading zeros, so do these functions. `jit` compiles a path for each number of zeros, `vmap` drops
 only the zeros that all examples have, and the body of `scan` or `cond` drops none.
@@ -41,7 +41,7 @@ _NEGLIGIBLE_REMAINDER = 1e-8  # NumPy's `polydiv` drops leading coefficients up 
 
 
 def _unwrap(p: object) -> object:
-    """Return the coefficients of a `poly1d`, with the leading zeros that it hides. Anything else is unchanged."""
+    """Return the coefficients of a `poly1d`, including its hidden leading zeros. Return any other `p` unchanged."""
     return p._all_coefficients if isinstance(p, poly1d) else p
 
 
@@ -138,7 +138,7 @@ def polymul(a1: Polynomial, a2: Polynomial) -> Tensor | poly1d:
     product = _wrap_like(convolve(factors[0], factors[1]), a1, a2)
     if isinstance(product, poly1d):
         return product
-    # The zeros are dropped from the product and not from the factors, because it has a derivative with respect to them.
+    # Drop the leading zeros from the product, not the factors: the product has a derivative with respect to each zero.
     return product[sum(_count_leading(x[:-1] == 0) for x in factors) :]
 
 
@@ -201,7 +201,8 @@ def polyint(p: Polynomial, m: int = 1, k: ArrayLike | None = None) -> Tensor | p
 def poly(seq_of_zeros: ArrayLike) -> Tensor:
     """Return the monic polynomial that has the given roots, or the characteristic polynomial of a square matrix.
 
-    The result is real for a real matrix, and for roots that come in conjugate pairs, under the rules of `eigvals`.
+    The result is real for a real matrix, and for roots that come in conjugate pairs. Under `jit`, `vmap` and `scan`,
+    the test for conjugate pairs has the limits that `eigvals` describes.
     """
     given = as_inexact(seq_of_zeros, "poly")
     given = given.astype(float64) if is_half(given.dtype) else given
@@ -228,7 +229,7 @@ def _companion_eigenvalues(p: Tensor) -> Tensor:
 
 @numpy_function
 def roots(p: Polynomial) -> Tensor:
-    """Return the roots of a polynomial. The dtype is real if `p` and all roots are real, under the rules of `eigvals`.
+    """Return the roots of a polynomial. The dtype is real if `p` and all roots are real, as `eigvals` describes.
 
     A leading zero that cannot be dropped, because only some examples of `vmap` have it, raises `ValueError`.
     """
@@ -245,7 +246,8 @@ def roots(p: Polynomial) -> Tensor:
     found = concat([found, zeros(zero_count, found.dtype)])
     if not may_be_differentiated(coefficients):
         return found
-    # The roots have a derivative with respect to the trailing zeros too, so take it from the whole polynomial.
+    # The roots have a derivative with respect to the trailing zero coefficients too. So take the derivative from the
+    # roots of the whole polynomial, by matching each root to the nearest of those.
     whole = _companion_eigenvalues(coefficients)
     nearest = whole[abs(found[:, None] - whole).argmin(1)]
     surrogate = nearest if found.dtype.kind == "c" else nearest.real
@@ -255,8 +257,8 @@ def roots(p: Polynomial) -> Tensor:
 class poly1d:  # noqa: N801
     """A polynomial that can be called, printed and combined with operators. `p[k]` is the coefficient of `x ** k`.
 
-    It is a tree of its coefficients, so transforms take and return it. Leading zeros are hidden, as in NumPy, but are
-    kept, because the value of the polynomial has a derivative with respect to them.
+    It is a tree whose leaf is the coefficients, so transforms take and return it. Leading zeros are hidden, as in
+    NumPy, but are kept, because the value of the polynomial has a derivative with respect to them.
 
     >>> import wengert.numpy as np
     >>> print(wg.grad(lambda c: np.poly1d(c)(2.0))(np.zeros(3)))

@@ -38,7 +38,7 @@ def _format(f: Callable[..., str], x: ArrayLike, *args: object, **options: objec
 def array_repr(
     arr: ArrayLike, max_line_width: int | None = None, precision: int | None = None, suppress_small: bool | None = None
 ) -> str:
-    """Return the `repr` that one of NumPy's arrays with these values has."""
+    """Return the `repr` of a `numpy.ndarray` with the values of `arr`."""
     return _format(np.array_repr, arr, max_line_width, precision, suppress_small)
 
 
@@ -80,7 +80,7 @@ def array2string(
 
 
 def _format_float(f: Callable[..., str], x: ArrayLike, *options: object) -> str:
-    """Call `f` on a scalar of NumPy's, whose dtype decides how many digits identify the number."""
+    """Call `f` on `x` as a NumPy scalar, whose dtype decides how many digits identify the number."""
     return f(x.numpy()[()] if isinstance(x, Tensor) else x, *options)
 
 
@@ -116,7 +116,7 @@ def format_float_scientific(
 
 
 def _warn_if_errors_are_handled(caller: str, *actions: ErrorAction) -> None:
-    """Warn if the program asks to be told of errors. It may still need the setting for NumPy's own arrays."""
+    """Warn if an action other than "ignore" or "warn" is set. Do not raise: NumPy's own arrays may need the setting."""
     if action := next((x for x in actions if x in ("raise", "call", "print", "log")), None):
         warn(
             f"{caller}: {action!r} applies only to NumPy's own arrays, and tensors give NaN and inf silently; "

@@ -29,7 +29,7 @@ __all__ = [
 CoreAxes: TypeAlias = Sequence[Ints] | None  # The axes of the vectors or matrices in each operand and the result.
 Optimize: TypeAlias = bool | str | Sequence[object]
 
-_SUBLIST_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # These sort in the order of their positions.
+_SUBLIST_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # Label `n` becomes letter `n`, in sorted order.
 
 
 @numpy_function
@@ -64,7 +64,7 @@ def outer(a: ArrayLike, b: ArrayLike, out: Out = None) -> Tensor:
 
 @numpy_function
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Ints] = 2) -> Tensor:
-    """Return the sum of products over `axes`: a pair of lists, or a count of last axes of `a` and first axes of `b`."""
+    """Return the sum of products over `axes`: two lists of axes, or `n` for `a`'s last and `b`'s first `n`."""
     x, y = promote_as_arrays("tensordot", a, b)
     return products.tensordot(x, y, list(axes) if isinstance(axes, np.ndarray | Tensor) and axes.ndim else axes)
 

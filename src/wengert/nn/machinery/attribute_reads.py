@@ -1,6 +1,6 @@
 """Works out from bytecode which attributes of an object a function, or a module's methods, may read.
 
-The search for a module's layers uses this to stay out of objects that the module does not use. Given
+The search for a module's layers uses this analysis to stay out of objects that the module does not use. Given
 `self.body = Sequential(dense, lambda x: self.scale * x)`, the lambda closes over the whole model but reads only
 `scale`, so the model's other layers are not parameters of `body`.
 
@@ -30,7 +30,7 @@ def _reads_of_self(method: FunctionType) -> AttributeNames:
 
 
 def reads_of_variable(f: object, variable: str | int) -> AttributeNames:
-    """Return the attributes that the function `f` reads of its closure variable, default argument or global.
+    """Return the attributes that the function `f` reads of `variable`: a closure variable, default argument or global.
 
     The only such variable of a bound method is "__self__". If `f` is any other object, the result is None.
     """
@@ -42,10 +42,10 @@ def reads_of_variable(f: object, variable: str | int) -> AttributeNames:
 
 
 def with_indirect_reads(x: object, names: AttributeNames) -> AttributeNames:
-    """Return `names` and all further attributes of `x` that the methods and properties among them read."""
+    """Return `names`, plus the attributes of `x` that are read by the methods and properties listed in `names`."""
     if names is None:
         return None
-    # Only an instance of an ordinary Python class can be analyzed. A container or a function may use all that it holds.
+    # Only an instance of an ordinary Python class can be analyzed. A container or a function may use any of its parts.
     is_ordinary_instance = holders.adapter_for(x) is holders.INSTANCE_ADAPTER or isinstance(x, SimpleNamespace)
     if not is_ordinary_instance:
         return None
@@ -137,6 +137,6 @@ def _possible_reads(methods: Iterable[VariableUses], path: Sequence[str]) -> fro
             continue
         if names := uses.attributes.get(path[-1]):
             reads |= names
-        else:  # the object is called, passed on or reached by an index, so any access in the method may be to it
+        else:  # the object is called, passed on or reached by an index, so count every attribute in the method
             reads |= {"__call__", *[key[1:] for key in uses.attributes if key.startswith(".")]}
     return frozenset(reads)

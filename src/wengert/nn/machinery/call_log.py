@@ -1,11 +1,11 @@
-"""Records the order in which layers run, so that data-parallel training can find the state that goes with a weight.
+"""Records the order in which layers run, so that data-parallel training can find a model's state from its weights.
 
     optimizer = SGD(list(model.parameters()))
 
 When ranks average the gradients of this optimizer, they must also average the running statistics of the model's
 `BatchNorm` layers, and check that its frozen layers are equal. But a list of weights does not lead back to the model.
 So in a job with several ranks, each layer reports its calls here, and a weight is linked to its own layer and to the
-layers that ran next to it. All references are weak, so the record keeps no model alive.
+layers that ran just before that layer. All references are weak, so the record keeps no model alive.
 """
 
 import weakref
@@ -32,8 +32,8 @@ class LayerTensors(NamedTuple):
 class StatisticsUpdate(NamedTuple):
     """The running statistics that one call has updated.
 
-    A layer has no id that all ranks share, so the ranks recognize the same layer by the values of `weights`. Statistics
-    that do not have such a match on every rank are not averaged.
+    A layer has no id that all ranks share, so the ranks recognize the same layer by the values of `weights`. The
+    statistics are averaged only if every rank has an update whose `weights` have the same values.
     """
 
     statistics: Sequence[WeakProxyChain]
@@ -43,19 +43,19 @@ class StatisticsUpdate(NamedTuple):
 class LayerCallLog:
     """Links each weight to its own layer, and to the layers without trainable weights that ran just before it.
 
-    Every key is a tensor as it is outside all transforms. A `StatisticsUpdate` is keyed by its first statistic.
+    Every key is an original tensor, never a transform's proxy. A `StatisticsUpdate` is keyed by its first statistic.
     """
 
     def __init__(self) -> None:
         self._layers_by_weight = WeakIdentityMap[Cell, list[LayerTensors]]()
-        # The layers that have run since the last one with trainable weights, each keyed by its first tensor.
+        # The frozen layers that have run since the last layer with trainable weights, each keyed by its first tensor.
         self._recent_frozen_layers = WeakIdentityMap[Cell, LayerTensors]()
         self._updates_since_averaging = WeakIdentityMap[Cell, StatisticsUpdate]()
         self._updates_by_weight = WeakIdentityMap[Cell, WeakIdentityMap[Cell, StatisticsUpdate]]()
 
-        # The state of the current forward pass. A change in the count of backward passes starts a new one.
+        # The state of the current forward pass. When the count of backward passes changes, a new forward pass starts.
         self._backward_pass_count = 0
-        self._previous_weights: list[WeakProxyChain] = []  # of the last layer that had any
+        self._previous_weights: list[WeakProxyChain] = []  # the weights of the last layer that had weights
         self._updates_awaiting_next_layer = WeakIdentityMap[Cell, StatisticsUpdate]()
 
     def record_call(
@@ -76,15 +76,16 @@ class LayerCallLog:
             # An input that requires grad comes from a trainable layer. Under `no_grad` no input requires grad, so
             # the test is then whether any layer with weights has run before in this forward pass.
             follows_layer = batch.requires_grad if thread_state.frame.mode.recording else bool(previous_weights)
-            # Record a layer that may belong to the averaged model although its own weights are not averaged: a frozen
-            # layer, or a layer that another layer feeds. A trainable first layer is either averaged, and then found
-            # through its own weights, or the start of a different model.
+            # Record the update unless this is a trainable layer that no other layer feeds. If such a first layer is in
+            # the model that the ranks average, its own weights lead to its statistics. Otherwise it starts a different
+            # model. Any other layer may be in the averaged model even though the optimizer lacks its weights.
             if follows_layer or not is_trainable:
                 update = StatisticsUpdate(layer.statistics, previous_weights + weight_references)
                 self._updates_since_averaging[originals[weight_count]] = update
                 self._updates_awaiting_next_layer[originals[weight_count]] = update
 
-        # A trainable layer is linked to the frozen layers that ran just before it. A frozen layer waits for that link.
+        # A trainable layer is linked to the frozen layers that ran just before it. A frozen layer is kept until the
+        # next trainable layer runs.
         layers = [layer]
         if is_trainable:
             layers += [frozen for key, frozen in self._recent_frozen_layers.items() if key is not originals[0]]
@@ -95,9 +96,9 @@ class LayerCallLog:
             self._layers_by_weight[weight] = layers
 
     def _advance_to_layer(self, weights: list[WeakProxyChain]) -> list[WeakProxyChain]:
-        """Note the `weights` of the layer that is running, and return those of the layer that ran before it.
+        """Note the `weights` of the layer that is running, and return the weights of the layer that ran before it.
 
-        `weights` are also added to each `StatisticsUpdate` that still lacks the weights of the layer after its own.
+        `weights` are also added to each `StatisticsUpdate` that is still waiting for the next layer's weights.
         """
         if self._backward_pass_count != sources.passes:  # `sources.passes` counts the backward passes so far
             self._backward_pass_count = sources.passes
@@ -114,7 +115,7 @@ class LayerCallLog:
     def take_statistics_updates(self, weight: Cell) -> list[StatisticsUpdate]:
         """Assign the updates since the last averaging to `weight`, and return all updates that are assigned to it.
 
-        The caller averages their statistics along with the gradient of `weight`, which serves as its model's key.
+        The caller averages these statistics when it averages the gradient of `weight`. `weight` identifies the model.
         The updates of earlier steps are included, because compiled code repeats them without reporting a call.
         """
         updates = self._updates_by_weight.get(weight) or WeakIdentityMap()

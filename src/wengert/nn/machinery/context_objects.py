@@ -4,7 +4,7 @@
     trainer.critic = Critic(trainer)
 
 Here the generator keeps the trainer in an attribute, and the trainer keeps the critic. Yet the critic's weights must
-not be among `generator.parameters()`. The sign of this is the cycle: the trainer holds modules that hold the trainer.
+not be among `generator.parameters()`. A cycle reveals this case: the trainer holds modules that hold the trainer.
 An object in such a cycle is called a *context*. Trainers, callbacks and shared configurations are typical.
 """
 
@@ -50,8 +50,8 @@ def context_members(x: object, inspector: ModuleInspector) -> ContextMembers | N
     classes = set[type]()
     for module_id, module in modules_in(x).items():
         submodules, helpers = inspector.direct_contents(module)
-        # Compare by class, not by identity. `x` may be a copy that `tree.map` made for one of the modules, and then
-        # the other modules still hold the original.
+        # Look for an object of the class of `x`, not for `x` itself. `x` may be a copy that `tree.map` made for one of
+        # the modules, and then the other modules still hold the original.
         if any(type(y) is type(x) and module_id in modules_in(y) for y in _reachable(helpers, inspector.is_module)):
             ids.add(module_id)
             classes.update(map(type, submodules))
@@ -74,7 +74,7 @@ def is_used_only_for_settings(x: object, module: object, attribute: str, inspect
 
 
 def _reachable(roots: Iterable[object], stops_at: Callable[[object], bool]) -> Iterator[object]:
-    """Yield `roots` and everything that they hold, breadth first. An object that `stops_at` accepts is not entered."""
+    """Yield `roots` and all objects that they hold, breadth first. Do not look inside `x` if `stops_at(x)` is true."""
     queue = list(roots)
     seen = set(map(id, queue))
     for x in queue:

@@ -62,7 +62,7 @@ def convert_tensors(walk: Walk, dtype: DType | None, device: Device | None, stat
 
 
 def _cast_and_move(value: Value, dtype: DType, device: Device | None) -> Value:
-    """Convert `value` so that it is in the narrower dtype when it moves, because a device may lack the wider one."""
+    """Cast and move `value`. It moves in the narrower of the two dtypes, because a device may lack the wider dtype."""
     if device is None:
         return cast(value, dtype)
     if dtype.itemsize < value.dtype.itemsize:

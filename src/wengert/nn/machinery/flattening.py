@@ -10,7 +10,7 @@ care:
 In a rebuilt module, `block` must call the new layer, or the gradient would silently be zero. Such a function or helper
 object is called a *holder*, and the objects that it refers to, such as its closure variables or attributes, are its
 *parts*. An *adapter* lists the parts of one type of holder, and copies the holder with some parts replaced. Each holder
-that leads to a layer or a weight is copied as a *template*, with placeholders for the parts that lead there. Rebuilding
+that leads to a layer or a weight is copied as a *template*, with placeholders for the parts on the way. Rebuilding
 copies the template again, and fills in the new module's layers and weights.
 
 The new leaves may be any values, such as gradients or numbers. So the rebuilt module keeps a *marker* (`LeafMarker`)
@@ -81,8 +81,9 @@ class HolderTemplate(NamedTuple):
 
     prototype: HolderPrototype
     placeholders: tuple[tuple[HolderKey, PartPlaceholder], ...]
-    owner_position: int  # of the module in whose attributes the holder was found
-    leaf_paths: tuple[tuple[AccessPath, int], ...]  # for each part that is a leaf: its path from the owner, its index
+    owner_position: int  # the position in `Walk.modules` of the module in whose attributes the holder was found
+    # For each part that is a leaf: its path from that module, and its position in `Walk.leaves`.
+    leaf_paths: tuple[tuple[AccessPath, int], ...]
 
 
 class ModuleStructure(NamedTuple):
@@ -97,8 +98,8 @@ class ModuleStructure(NamedTuple):
     def for_pairing(self) -> ModuleStructure:
         """Return the structure that two modules must share for `tree.map` to combine them.
 
-        It leaves out the plain values that `forward` assigns, such as a count of calls. A model and its gradient may
-        well differ in those.
+        The result leaves out the plain values that `forward` assigns, such as a count of calls. A model and its
+        gradient may well differ in those values.
         """
         return self._replace(skeletons=tuple(map(_without_assigned_values, self.skeletons)))
 
@@ -134,8 +135,8 @@ class ModuleDef(Guarded):
 
     The base class `Guarded` makes `jit` guard the attributes of an instance.
 
-    It is part of the cache key of a jitted call. `jit` would go through the items of a named tuple on every call, to
-    tell apart values such as 1 and 1.0. An ordinary class is simply compared with `==`, which is faster.
+    A `ModuleDef` is part of the cache key of a jitted call. It is not a named tuple, because `jit` would go through a
+    tuple's items on every call, to tell apart values such as 1 and 1.0. An ordinary class is just compared with `==`.
     """
 
     def __init__(self, signature: ModuleSignature, leaf_origins: LeafOrigins) -> None:
@@ -197,7 +198,7 @@ def _start_copy(holder: object, keys: Collection[HolderKey]) -> tuple[HolderAdap
     assert adapter is not None
     duplicate = adapter.start_copy(holder, keys)
     if issubclass(type(duplicate), ModuleBase):
-        # A module is treated as a holder only if it is an outer model, which a function in a submodule closes over.
+        # A module is a holder in one case only: a function in one of its submodules closes over the whole module.
         vars(duplicate)["_is_copy_of_outer_model"] = True
     return adapter, duplicate
 
@@ -212,7 +213,7 @@ def _copy_holder(
     if duplicate is not None:
         memo[id(holder)] = duplicate
     new_parts = {key: new_part(key) for key in keys}
-    # In a cycle, making the new parts has already copied an immutable holder. That first copy must be the only one.
+    # In a cycle, `new_part` has already copied an immutable holder. Keep that copy, so that there is only one.
     return memo.setdefault(id(holder), adapter.finish(holder, duplicate, new_parts))
 
 
@@ -318,8 +319,8 @@ MODULE_TREE_KIND: tree.Kind[ModuleBase, ModuleDef] = tree.Kind(
     _flatten,
     lambda definition, leaves: _ModuleRebuilder(definition, leaves).rebuild(),
     labels=lambda definition: list(map("".join, definition.signature.paths)),
-    # `tree.map` can combine two modules if `identity` is equal. For their tree structures to be equal, `extras` must be
-    # equal too, which adds the values that `forward` assigns.
+    # `tree.map` can combine two modules if their `identity` is equal. Their tree structures are equal only if `extras`
+    # is equal too. Unlike `identity`, `extras` includes the plain values that `forward` assigns.
     identity=lambda definition: definition.signature.structure.for_pairing(),
     extras=lambda definition: definition.signature.structure,
     # Only trainable parameters are differentiated.
@@ -332,7 +333,7 @@ def deep_copy(root: ModuleBase, memo: dict[int, object]) -> object:
     """Return a deep copy of a module, in which functions refer to the copied layers.
 
     `copy.deepcopy` never copies a function. So the functions that hold parts of the module are copied here and entered
-    in its `memo`, where it finds them.
+    in `memo`, where `copy.deepcopy` finds the copies.
     """
     walk = Walk(root).require_built()
     plan = _HolderCopyPlan(walk)
@@ -346,7 +347,8 @@ def deep_copy(root: ModuleBase, memo: dict[int, object]) -> object:
             return copy.deepcopy(x, memo)
         return _copy_holder(x, plan.placeholders(record), lambda key: copy_of(record.parts[key]), memo)
 
-    # Functions are started first and finished last, because they and the modules may refer to each other.
+    # The copies of functions are created first and get their parts last, because functions and modules may refer to
+    # each other.
     functions = [x for x in plan.records if isinstance(x.value, FunctionType) and id(x.value) not in memo]
     for record in functions:
         _, memo[id(record.value)] = _start_copy(record.value, plan.placeholders(record))

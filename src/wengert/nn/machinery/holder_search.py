@@ -87,7 +87,7 @@ class HolderRecord:
 
 
 class Ownership(enum.Enum):
-    """What a path of references says about the layers and Variables at its end. One OWNED path is enough to own one."""
+    """Whether the module owns the layers and Variables at the end of a path of references. One OWNED path is enough."""
 
     OWNED = enum.auto()
     EXTERNAL = enum.auto()
@@ -100,17 +100,18 @@ class SearchStep(NamedTuple):
     value: object
     location: OwnedPath
     parent: HolderRecord
-    key: HolderKey  # of `value` in `parent`
+    key: HolderKey  # the key of `value` among the parts of `parent`
     read_attributes: AttributeNames = None  # the attributes of `value` that the parent's code reads; None means all
     function: object = None  # the outermost function on the path, if there is any
     unnamed_holder: HolderRecord | None = None  # a holder on the path whose parts have no names, such as a set
     ownership: Ownership = Ownership.OWNED
-    # The ids of the modules that share a trainer, or another such object, with this module. They are not collected.
+    # The ids of the other members of each context on the path, such as models that share a trainer with this module.
+    # The search does not collect them.
     sibling_ids: frozenset[int] = frozenset()
 
 
 class ModuleCollector(ModuleInspector, Protocol):
-    """Receives the layers and weights that the search finds. The traversal of a module, `layout.Walk`, does this."""
+    """Receives the layers and weights that the search finds. `layout.Walk` implements this protocol."""
 
     def is_known(self, x: object) -> bool:
         """Return whether `x` has already been collected."""
@@ -157,8 +158,8 @@ class HolderGraph:
                 for step in reversed(list(self._visit(stack.pop(), collector))):
                     can_collect = step.unnamed_holder is None and step.ownership is Ownership.OWNED
                     (stack if can_collect else deferred).append(step)
-        # A deferred step can only link to a layer or weight that has been collected. A new one is skipped if it is
-        # external, and raises otherwise.
+        # A deferred step may not add a layer or weight, and can only refer to one that is already collected. If it
+        # reaches a new layer or weight, an EXTERNAL step skips it, and any other step raises.
         while deferred:
             deferred += self._visit(deferred.pop(), collector)
 
@@ -171,8 +172,8 @@ class HolderGraph:
 
         if not collector.is_known(x) and not location.is_marked_as_leaf():
             if is_module and step.function is not None and collector.encloses(x, location.owner, step.function):
-                # A function in a submodule closes over the whole model. Only what the function reads of the model
-                # belongs to the submodule. If that cannot be determined, nothing does.
+                # A function in a submodule closes over the whole model. Only the attributes that the function reads of
+                # the model belong to the submodule. If those reads cannot be determined, no attribute does.
                 are_reads_known = with_indirect_reads(x, step.read_attributes) is not None
                 reads = step.read_attributes if are_reads_known else frozenset()
                 return self._enter(_external_unless_used(step)._replace(read_attributes=reads), collector)
@@ -250,7 +251,7 @@ class HolderGraph:
                 )
 
     def holders_leading_to(self, is_target: Callable[[object], bool]) -> list[HolderRecord]:
-        """Return the holders from which a leaf or a target can be reached, in the order in which they were found."""
+        """Return the holders that lead to a leaf or to an object that `is_target` accepts, in order of discovery."""
         parents: defaultdict[int, list[HolderRecord]] = defaultdict(list)
         pending: list[HolderRecord] = []
         for record in self.records.values():
@@ -307,12 +308,13 @@ def _external_unless_used(step: SearchStep) -> SearchStep:
 def _step_into_context(context: ContextMembers, step: SearchStep) -> SearchStep:
     """Return the step with the ownership that applies inside a context, such as a trainer."""
     step = _external_unless_used(step)
-    # If the owner is not a member, the context is an ordinary container to it, like a namespace of a model's blocks.
+    # If the owner is not among the context's members or their submodules, the context is an ordinary container, such
+    # as a namespace of a model's blocks.
     if step.ownership is Ownership.EXTERNAL or type(step.location.owner) not in context.classes:
         return step
     step = step._replace(sibling_ids=step.sibling_ids | context.ids)
     if step.function is not None:  # the function's code says which layers it uses
         return step
-    # If the object holds just this one module, nothing tells whether it is the module's helper or its trainer.
+    # If the context has only this one member, it could be either the module's helper or the module's trainer.
     may_be_helper = len(context.ids) == 1 and not issubclass(type(step.value), Collection)
     return step._replace(ownership=Ownership.AMBIGUOUS if may_be_helper else Ownership.EXTERNAL)

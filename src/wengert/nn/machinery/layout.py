@@ -73,7 +73,8 @@ class ModuleBase(Guarded):
 
     training = True
     name: str | None = None
-    # By the path from this module. Only a rebuilt module, or one with frozen plain tensors, needs markers.
+    # Keyed by the path from this module to the leaf. Only a rebuilt module, or a module with frozen plain tensors
+    # (not Variables), needs markers.
     _leaf_markers: dict[AccessPath, LeafMarker] | None = None
     # Set while the module is a layer that has not created its weights.
     _uninitialized: UninitializedParameters | None = None
@@ -117,7 +118,7 @@ class ContainerSkeleton(NamedTuple):
     """A list, tuple, dict or other registered container."""
 
     kind: tree.Kind[object, Hashable]  # splits this type of container into its items, and joins them again
-    meta: Hashable  # all else that joining needs, such as a dict's keys
+    meta: Hashable  # the other data that joining needs, such as a dict's keys
     labels: tuple[str, ...]  # the path step to each child
     children: tuple[Skeleton, ...]
 
@@ -136,10 +137,10 @@ class Walk:
         direct_leaf_count: The number of leaves that were found without searching holders. These leaves come first.
         modules: The root and its submodules, each with its path.
         skeletons: The skeleton of each module, by the module's position.
-        leaf_locations: For every reference to a leaf: the innermost module, the path from it, and the leaf's index.
+        leaf_locations: For every path to a leaf: the innermost module on it, the rest of the path, the leaf's index.
         aliases: Each further path to a leaf or module that was already found, paired with the first path.
         holder_graph: The functions and helper objects.
-        refs: The reference that stands for each leaf and module, by id.
+        refs: The `LeafRef` of each leaf and the `ModuleRef` of each module, by id.
     """
 
     def __init__(self, root: ModuleBase, search_holders: bool = True) -> None:
@@ -290,8 +291,8 @@ class Walk:
     def is_weight(self, x: object, location: OwnedPath) -> bool:
         if issubclass(type(x), Variable) or location.is_marked_as_leaf():
             return True
-        # A plain tensor is a weight if it is an autograd leaf that requires grad. `is_leaf` is asked last, because
-        # asking makes the tensor an input of the running trace.
+        # A plain tensor is a weight if it is an autograd leaf that requires grad. `is_leaf` is called last, because it
+        # makes the tensor an input of the running trace.
         if not (issubclass(type(x), Tensor) and isinstance(x, Tensor) and type(x._value) is GradTracer):
             return False
         return not x._value.node.parents and thread_state.frame.is_leaf(x)
@@ -361,7 +362,7 @@ class _LayerDetector(Walk):
 
 
 def _has_layers_in_keys(mapping: dict[object, object]) -> bool:
-    """Return whether a key holds a layer or a weight. Flattening the dict as a tree would miss those."""
+    """Return whether a key of `mapping` holds a layer or a weight. Flattening a dict looks only at its values."""
     return not ATOMIC_TYPES.issuperset(map(type, mapping)) and _LayerDetector(tuple(mapping)).has_found_any
 
 
@@ -373,7 +374,7 @@ def _is_shared_with_peer(module: ModuleBase, x: object) -> bool:
 
 
 def _role_of(x: object, marker: LeafMarker | None) -> Role:
-    # A Variable shows by itself whether it is frozen, and may have changed since it was marked.
+    # A Variable knows whether it is frozen, which may have changed since its marker was made.
     if marker is not None and not (isinstance(x, Variable) and marker.role in (Role.PARAMETER, Role.FROZEN)):
         return marker.role
     assert isinstance(x, Tensor)

@@ -30,6 +30,6 @@ def _has_old_markers(attributes: dict[str, object]) -> bool:
     markers = attributes.get("_slots")
     if not isinstance(markers, dict):
         return False
-    if not markers:  # only rebuilding left an empty dict, and it set these three attributes first
+    if not markers:  # only rebuilding a module made an empty `_slots`, and it set these three attributes first
         return list(attributes)[:3] == ["training", "name", "_slots"]
     return all(isinstance(marker, LeafMarker) for marker in markers.values())

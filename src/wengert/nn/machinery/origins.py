@@ -30,8 +30,8 @@ class TraceInputOrigin(NamedTuple):
     while_tracing: LeafOrigin  # the origin of that input in the call that is being traced
 
 
-# A list of candidates, of which the first valid one counts. Inside a transform, the first is the parameter's proxy.
-# The proxy becomes invalid when the transform ends, and then the next candidate, the parameter itself, takes over.
+# A tuple of candidates, of which the first valid one is the origin. Inside a transform, the first candidate is the
+# parameter's proxy. The proxy becomes invalid when the transform ends, and then the parameter itself takes over.
 LeafOrigin: TypeAlias = tuple["weakref.ref[Tensor] | TraceInputOrigin", ...]
 
 # The parameters that `specialize_on` has been called for.
@@ -39,7 +39,7 @@ _specialized_by_id: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValue
 
 
 def of_parameter(x: Tensor, previous: LeafOrigin) -> LeafOrigin:
-    """Return the origin of a parameter. A transform's proxy keeps its `previous` origin for when the transform ends."""
+    """Return the origin of the parameter `x`. If `x` is a proxy, its `previous` origin follows as a fallback."""
     reference = weakref.ref(x)
     if x._tag is TOP_LEVEL_TAG:  # `x` belongs to no transform, so it stays valid
         return (reference,)
@@ -47,7 +47,7 @@ def of_parameter(x: Tensor, previous: LeafOrigin) -> LeafOrigin:
 
 
 def for_new_module(frame: Frame, leaves: Sequence[object], origins: Sequence[LeafOrigin]) -> Sequence[LeafOrigin]:
-    """Return the origins for a module that is rebuilt from `leaves`. Inputs of a trace are named by position."""
+    """Return the origins for a module rebuilt from `leaves`. A leaf that is a trace's input gets that position."""
     if not isinstance(frame, TracingFrame):
         return origins
     captures = [frame.captures.get(id(x)) for x in leaves]
@@ -75,7 +75,7 @@ def for_call(origin: LeafOrigin, inputs: Sequence[object]) -> LeafOrigin:
 
 
 def resolve(origin: LeafOrigin) -> tuple[Tensor | None, bool]:
-    """Return the parameter, or None if it is unknown, and whether a later jitted call may pass another one."""
+    """Return the parameter that `origin` names, or None, and whether it may differ in a later call of the trace."""
     # Each frame has an autograd recorder, which is closed when the frame's transform ends. The candidates from that
     # frame are then invalid.
     for candidate in origin:

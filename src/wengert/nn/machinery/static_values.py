@@ -81,7 +81,7 @@ class HolderPrototype(Guarded):
 
 
 def _are_equivalent(a: object, b: object, ancestor_ids: tuple[int, ...]) -> bool:
-    """Compare by contents. `ancestor_ids` are the objects that are being compared further up, which ends a cycle."""
+    """Compare by contents. `ancestor_ids` has the objects that enclose `a`, so that the recursion stops at a cycle."""
     if type(a) is not type(b):
         return False
     if a is b or id(a) in ancestor_ids:
