@@ -130,7 +130,7 @@ def _as_pad_widths(pad_width: object) -> np.ndarray:
 
 
 def _source_positions(outside: Value, size: int, mode: str) -> Value:
-    """Return the positions on an axis of `size` whose elements `pad` copies to the positions `outside` that axis."""
+    """Map border positions, which lie `outside` `range(size)`, to the positions that `pad` copies them from."""
     if mode == "edge":
         return ew.minimum(ew.maximum(outside, 0), size - 1)
     if mode == "wrap":

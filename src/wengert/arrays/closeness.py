@@ -18,7 +18,7 @@ def isclose(
         a: The values to check. All four arrays broadcast. Integers and Python numbers are compared in float64.
         b: The reference values, which scale `rtol`.
         rtol: The relative tolerance.
-        atol: The absolute tolerance, which decides near 0.
+        atol: The absolute tolerance, which dominates where `b` is near 0.
         equal_nan: Whether NaN is close to NaN.
 
     >>> wg.isclose(wg.tensor([1.0, 2.0, wg.nan]), wg.tensor([1.000001, 2.1, wg.nan]))
@@ -41,7 +41,7 @@ def allclose(
 def _isclose(caller: str, a: ArrayLike, b: ArrayLike, rtol: ArrayLike, atol: ArrayLike, equal_nan: bool) -> Tensor:
     dtype = result_dtype(caller, (a, b))
     if not is_inexact(dtype):
-        dtype = float64  # A difference of integers could overflow, and float32 would merge large ones.
+        dtype = float64  # A difference of integers could overflow, and float32 cannot tell large ones apart.
     elif is_weak(a) and is_weak(b):
         dtype = accumulation_dtype(dtype)
     x, y = (wrap(to_value(operand, caller, dtype)).astype(compute_dtype(dtype), copy=False) for operand in (a, b))

@@ -272,7 +272,7 @@ def _as_finite_number(x: object, caller: str, argument: str) -> float:
 
 
 def _symbolic_arange(start: float, stop: float, step: float) -> Value:
-    """Compute `numpy.arange` in 64 bits, for numbers that depend on sizes."""
+    """Compute `numpy.arange` in 64 bits, for arguments that depend on symbolic sizes."""
     # Whole numbers count as ints, so that `arange(0.0, n)` provably has `n` elements.
     first, last, stride = (int(x) if type(x) is float and x.is_integer() else x for x in (start, stop, step))
     if isinstance(first, int) and isinstance(last, int) and isinstance(stride, int):

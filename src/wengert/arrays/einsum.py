@@ -106,7 +106,7 @@ _cached_parse = lru_cache(maxsize=256)(_parse)
 
 @lru_cache(maxsize=256)
 def _contraction_path(terms: tuple[str, ...], output: str, shapes: tuple[Shape, ...]) -> list[tuple[int, ...]]:
-    """Return the positions of the terms to contract at each step. A step removes them, and appends its result."""
+    """Return the positions of the terms to contract at each step. A step replaces them with a new last term."""
     if len(terms) < 3 or any(0 in shape for shape in shapes):
         return [(0, 1)] * (len(terms) - 1)
     import opt_einsum  # imported here so that `import wengert` stays quick

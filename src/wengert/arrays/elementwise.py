@@ -415,7 +415,7 @@ def nextafter(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     dtype = result_dtype("nextafter", (x1, x2))
     if not is_half(dtype):
         return binary(ew.nextafter, x1, x2)
-    # Half precision is computed in float32, whose own neighbor would round back to `x1`.
+    # Half precision is computed in float32, and the next float32 would round back to `x1`.
     x, y = (wrap(value).astype(float32) for value in promote_to_values("nextafter", (x1, x2)))
     limits = float_info(dtype)
     # The step is 0.5 to 1.5 times the gap to the neighboring float on either side, so the sum rounds to that neighbor.

@@ -32,8 +32,9 @@ from wengert.ops.shaping import reshape, swap_last
 from wengert.tensors.operands import to_value
 from wengert.tensors.tensor import Tensor, wrap
 
-# Every product packs the weight once, which takes about as long as computing 8 rows. So only many rows are cut into
-# blocks. Fewer rows get a single product, of half their number if that is enough.
+# Every product copies the weight into the GEMM kernel's layout, which takes about as long as computing 8 rows. So `a`
+# is cut into blocks only if it has more than twice this many rows. A shorter `a` gets a single product: of half its
+# rows if the selected rows fit in that half, and otherwise of all its rows.
 _BLOCK_ROWS = 192
 # With fewer rows, or a smaller weight, gathering and scattering the rows costs more than skipping some can save.
 _MIN_ROWS = 32
@@ -75,7 +76,7 @@ class MaskedMatmul(Bilinear):
         return MaskedMatmul(contracts_rows=True)(other, g, mask) if index else self(g, swap_last(other), mask)
 
     def jvp(self, args: Sequence[Value], result: Value, tangents: Sequence[Value | None]) -> Value:
-        """Use ordinary products, whose sparsity patterns are known."""
+        """Use ordinary products, because the detection of sparse Jacobians has a rule for those."""
         (a, b, mask), (da, db, _) = args, tangents
         first, *others = [self.dense(x, y, mask) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
         return sum(others, first)
@@ -87,7 +88,7 @@ class MaskedMatmul(Bilinear):
         a, b, mask = args
         rows = a.shape[0]
         is_tall = estimate(rows) > 2 * _BLOCK_ROWS
-        if self.contracts_rows and not is_tall:  # In a loop, an ordinary product can be added to its total in place.
+        if self.contracts_rows and not is_tall:  # A loop can accumulate an ordinary product in place.
             return self.dense(a, b, mask)
         shape, dtype = self.infer(*map(type_of, args))
         result = broadcast_scalar(shape, 0, dtype)
@@ -115,7 +116,7 @@ class MaskedMatmul(Bilinear):
 
 
 def _block_height(rows: int) -> int:
-    """Return the height of equal blocks that cover `rows` with little to spare."""
+    """Return the height of equal blocks that cover `rows` with few rows of excess."""
     return -(-rows // max(rows // _BLOCK_ROWS, 1))
 
 

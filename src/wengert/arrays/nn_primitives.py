@@ -53,15 +53,15 @@ def one_hot_mask(indices: Tensor, count: int) -> Tensor:
 
 
 def upper_bound(x: Tensor, axis: Ints) -> Tensor:
-    """Return the maximum of floats over `axis`, which stays with size 1. It has no derivative.
+    """Return the maximum of floats over `axis`, as with `keepdims=True`. The result has no derivative.
 
-    The bound of no elements is -inf, so a symbolic size needs no guard against 0.
+    An empty axis gives -inf and no error, so `jit` needs no guard that a symbolic size is nonzero.
     """
     return wrap(extremum(to_value(x.detach(), _CALLER), Max, axis, True, allows_empty=True))
 
 
 def lower_bound(x: Tensor, axis: Ints) -> Tensor:
-    """Like `upper_bound`, for the minimum. The bound of no elements is inf."""
+    """Like `upper_bound`, for the minimum. An empty axis gives inf."""
     return wrap(extremum(to_value(x.detach(), _CALLER), Min, axis, True, allows_empty=True))
 
 
@@ -104,7 +104,7 @@ def check_in_range(
     """Return `indices` as int64, and raise `error` unless all lie from `first` to `last`.
 
     `{}` in `message` is replaced by an index that is out of range. Sizes, which may be symbolic, go in `details`,
-    and are then the further arguments of `message.format`.
+    which `message.format` gets after that index.
     """
     return wrap(check_bounds(as_index_array(indices, caller, "indices"), first, last, error, message, *details))
 

@@ -42,7 +42,7 @@ def _array_dtypes(arguments: Iterable[object]) -> list[DType]:
 
 
 def are_weak_float32(args: Sequence[object]) -> bool:
-    """Return whether all of `args` are Python numbers or weak scalars that promotion would round to float32."""
+    """Return whether all of `args` are weak, as Python numbers are, and together promote to float32."""
     return bool(args) and all(map(is_weak, args)) and result_dtype("promote", args) == float32
 
 

@@ -172,7 +172,7 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Tensor:
     if mode == "valid" or not is_inexact(kernel.dtype) or not (is_traced(is_nan) or is_nan.any()):
         return _correlate(signal, kernel)
 
-    # The padding times NaN would be NaN. So take the NaNs out, and give NaN only where one of them meets the data.
+    # A NaN in the kernel times a padding zero is NaN. So zero the NaNs, and give NaN only where one overlaps the data.
     result = _correlate(signal, where(is_nan, 0, kernel))
     first = widths[mode][0] - arange(result.size, device=result.device)  # where in the kernel the data starts
     nans_before = cumulative_sum(is_nan, include_initial=True)

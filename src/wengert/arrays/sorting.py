@@ -36,7 +36,7 @@ class TopK(NamedTuple):
 
 
 class UniqueAll(NamedTuple):
-    """The result of `unique_all`, which describes the fields."""
+    """The result of `unique_all`. See that function for the fields."""
 
     values: Tensor
     indices: Tensor
@@ -123,7 +123,7 @@ def sort(x: ArrayLike, /, axis: int = -1, *, descending: bool = False, stable: b
 
 
 def _sort_array(array: np.ndarray, axis: int) -> np.ndarray:
-    """Sort values that nothing records. Without indices, NumPy's unstable sort is over ten times faster."""
+    """Sort a plain array. No gradient needs the indices, so use NumPy's unstable sort, which is over 10x faster."""
     rows = np.moveaxis(array, axis, -1)
     result = np.sort(rows)
     if array.dtype.kind == "f":  # Only zeros and NaNs can tie and still differ, so restore their original order.
@@ -206,7 +206,7 @@ def _binary_search(table: Value, queries: Value, side: str) -> Value:
 
     size = scalar_value(table.size, int64)
     carry = [size > 0, size, broadcast_scalar(queries.shape, 0, int64)]
-    if isinstance(size, Tracer):  # The size is symbolic, and with it the number of steps.
+    if isinstance(size, Tracer):  # The size is symbolic, so the number of steps is too.
         return run_loop(step, [*carry, table, queries])[-1]
     while carry[0]:
         carry = step([*carry, table, queries])

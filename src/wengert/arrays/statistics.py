@@ -88,7 +88,7 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, caller: st
     rows = sort(rows) if count else (rows.sum(-1, keepdims=True) + math.nan)
     last = rows.shape[-1] - 1
 
-    # The check returns zeros. Adding them makes the indices depend on it, so a compiled program runs the check first.
+    # The check returns zeros. Adding them makes the indices depend on the check, so compiled code runs it first.
     is_outside = to_value(~((q >= 0) & (q <= 1)), caller)
     zeros = wrap(raise_if_any(is_outside, ValueError, f"{caller}: q must lie from 0 to 1"))
     positions = q.reshape(-1) * last + zeros.reshape(-1)

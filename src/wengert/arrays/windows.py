@@ -25,7 +25,7 @@ WindowLayout = Geometry  # for each spatial axis: its size, and the window's siz
 
 
 class WindowError(ValueError):
-    """The window does not fit into the padded input. A layer catches this, and reports the `reason` under its name."""
+    """The window does not fit into the padded input. A layer catches this, and reports `reason` in its own error."""
 
     def __init__(self, caller: str, reason: str = "") -> None:
         super().__init__(caller, reason)

@@ -9,6 +9,9 @@
   function, with the help of `nest_function` and `induction`.
 - `runtime` and `threads` run the compiled kernels, on memory from `allocator` and `tapes`.
 
+A *step* is one item of a plan, such as a kernel, a matrix product or a while loop. A *loop nest*, or *nest*, is a set
+of nested loops around scalar expressions, and a loop's *extent* is its length. `compiler/kernels.py` defines these.
+
 Every kernel is a native function `i64 (ptr arguments, i64 task, i64 thread)`. `arguments` points to an array of 64-bit
 words, each a pointer or an integer. The work is split into *tasks*, which may run in parallel, and the function is
 called once for each task. It returns 0 on success.

@@ -47,7 +47,7 @@ class Allocator:
     """A thread-safe cache of aligned blocks of memory.
 
     Attributes:
-        blocks: The blocks of each size. The size that least recently needed a new block comes first.
+        blocks: The blocks of each size, in order of eviction: the size that last got a new block comes last.
     """
 
     def __init__(self, capacity: int = _CAPACITY) -> None:

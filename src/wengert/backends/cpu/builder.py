@@ -303,7 +303,7 @@ class Function:
         self._jump(after, after)
 
     def switch(self, index: Register, cases: Sequence[Callable[[], None]]) -> None:
-        """Emit a block for each of `cases`, of which `index` chooses one. The last also takes any other index."""
+        """Emit a block for each of `cases`, of which `index` chooses one. An index out of range runs the last."""
         *labels, after = [self._new_label() for _ in range(len(cases) + 1)]
         targets = " ".join(f"{index.type} {n}, label %{label}" for n, label in enumerate(labels[:-1]))
         self._lines += [f"switch {index}, label %{labels[-1]} [{targets}]", f"{labels[0]}:"]
@@ -325,7 +325,7 @@ class Function:
         incoming = []
         for emit_branch, next_block in ((if_true, false_block), (if_false, after)):
             value = emit_branch()
-            last_block = self._new_label()  # The phi needs this name, and the branch may have opened blocks of its own.
+            last_block = self._new_label()  # The phi must name the branch's last block, so end with a known block.
             self._jump(last_block, last_block)
             self._jump(after, next_block)
             incoming.append(f"[{value.name}, %{last_block}]")

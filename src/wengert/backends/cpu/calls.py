@@ -1,8 +1,12 @@
 """Turns steps into calls of native functions: kernels, matrix products, sorts, and Python functions.
 
 The `runtime` makes these calls for the steps at the top level of a plan, and a function from `control_flow` makes them
-for the steps inside it. What is known only once a program's sizes are, such as the tiling of a product, is a
-*size-dependent argument*: a symbol to which `CallPlanner.size_dependent_arguments` gives a value.
+for the steps inside a loop or a conditional.
+
+Some arguments, such as the tiling of a matrix product, can be computed only once the program's sizes are known. Each
+such *size-dependent argument* is a symbol, to which `CallPlanner.size_dependent_arguments` gives a value. A *bounded
+symbol* is a size that the running program computes, such as the length of `x[:i]` in a loop. Only its upper bound is
+known beforehand.
 """
 
 from __future__ import annotations
@@ -119,7 +123,7 @@ class CallPlanner:
         self._products: dict[gemm.Product, tuple[Callable[[SymbolValues], gemm.Product], list[Symbol]]] = {}
 
     def size_dependent_arguments(self, sizes: SymbolValues) -> tuple[SymbolValues, list[object]]:
-        """Return `sizes` with these arguments added, and the objects that they point to. Start workers if needed."""
+        """Return `sizes` plus the size-dependent arguments, and the objects to keep alive. Start workers if needed."""
         dispatcher = partial(_dispatch, self._handlers, sizes)
         values = SymbolValues(sizes)
         values[self._dispatcher] = id(dispatcher)
@@ -172,7 +176,10 @@ class CallPlanner:
         return NativeCall(_load_argsort_kernel()["argsort"], tasks, arguments)
 
     def product_calls(self, step: MatmulStep, planned_words: Sequence[int]) -> list[NativeCall]:
-        """Return the call that multiplies and, if the product may be deep, the call that adds up its chunks."""
+        """Return the call that multiplies and, if the contracted axis may be split, the call that sums the parts.
+
+        `planned_words` holds the `function`, the `tasks` and the `planned_arguments` of a `gemm.GemmCall`.
+        """
         function, tasks, *integers = planned_words
         arguments: Arguments = [*_pointers([step.a, step.b, step.out]), (GEMM_SCRATCH, 0), *integers]
         sum_function = gemm.sum_function_for(gemm.Product.of(step), self.target)
@@ -182,7 +189,7 @@ class CallPlanner:
         ]
 
     def product_planner(self, product: gemm.Product) -> NativeCall:
-        """Return a call that plans a product as the program runs, and writes the planned words after its arguments."""
+        """Return a call that plans a product at run time, and stores the `planned_words` after its own arguments."""
         gemm.load_kernels(product, self.target)
         self.may_use_threads = True
         product_for, target = size_evaluator(product), self.target
@@ -202,14 +209,14 @@ class CallPlanner:
         )
 
     def python_call(self, handler: Handler, sizes: object = (), arguments: Arguments = ()) -> NativeCall:
-        """Return a call of `handler`, which can evaluate `sizes`. An exception ends the run, and is propagated."""
+        """Return a call of `handler`, which gets the values of the symbols in `sizes`. An exception ends the run."""
         symbols = self.bounded_symbols_of(sizes)
         self._handlers.append((handler, symbols))
         header = [from_symbol(self._dispatcher), len(self._handlers) - 1, *map(from_symbol, symbols)]
         return NativeCall(runtime().library["call_python"], 1, [*header, *arguments])
 
     def failure_call(self, check: BoundsCheck) -> NativeCall:
-        """Return a call that raises the error of `check`. The least and greatest value must follow its arguments."""
+        """Return a call that raises the error of `check`. Append the least and greatest value to its arguments."""
         return self.python_call(partial(_raise_failure, check), check)
 
     def profiler_event(self, next_step: Step | None) -> NativeCall:

@@ -2,6 +2,10 @@
 
 Nested loops, conditionals, bounds checks, tapes and small kernels are inline, so that LLVM can keep scalars in
 registers and optimize across steps. Large kernels, matrix products, sorts and Python functions are called.
+
+A *tape* here is a stack on which a loop saves values for its backward pass, one *record* for each push. A loop lets
+Python handle signals such as Ctrl-C at intervals: it deducts its estimated work from a counter, the *fuel*, and checks
+for signals when the fuel runs out.
 """
 
 from __future__ import annotations
@@ -50,8 +54,8 @@ from wengert.ops.tape import LoopTape
 _ControlFlow = WhileLoop | Conditional | BindSize | TapeStep
 
 # Work is an estimated number of instructions, as in `schedule`.
-_MAX_INLINE_WORK = 4096  # For a kernel with more work, the time of a call does not matter.
-_MAX_INLINE_ARRAY_KERNELS = 96  # A function with more would take too long to compile, so it calls them.
+_MAX_INLINE_WORK = 4096  # For a kernel with more work, the overhead of a call is negligible.
+_MAX_INLINE_ARRAY_KERNELS = 96  # Inlining more non-scalar kernels than this would compile too slowly.
 _CALL_WORK = 100
 _MAX_TIGHT_LOOP_WORK = 512  # In an iteration with more work, a check for signals costs next to nothing.
 _WORK_BETWEEN_SIGNAL_CHECKS = 1 << 27  # After this much work, a loop lets Python handle signals such as Ctrl-C.
@@ -75,7 +79,8 @@ class Region(NamedTuple):
 def split_into_regions(plan: Plan) -> list[Region | Step]:
     """Return the plan's steps, with each outermost loop or conditional as a region.
 
-    A step whose result only registers hold, a bounded size or a record's address, forms a region with all later steps.
+    A `BindSize` or a `TapeStep` at the top level forms one region with all later steps, because its result, a size or
+    the address of a record, exists only in a register.
     """
     steps = plan.steps
     if not any(isinstance(step, _ControlFlow) for step in steps):
@@ -103,7 +108,7 @@ def split_into_regions(plan: Plan) -> list[Region | Step]:
 
 
 def _update_known_values(known: dict[Buffer, Expr], step: Step) -> None:
-    """Track the scalars that are computed without loads. LLVM drops many checks if it sees a counter's start."""
+    """Track the scalars that are computed without loads. LLVM drops many checks if it knows a counter's first value."""
     for access in step.writes():
         known.pop(access.buffer, None)
     if isinstance(step, Kernel) and len(step.nests) == 1 and not step.nests[0].shape:
@@ -147,7 +152,7 @@ class ProgramContext(NamedTuple):
 
     Attributes:
         locate: Returns where a buffer lies, unless it lies on a tape.
-        inline: The kernels that are not called.
+        inline: The kernels that are inlined instead of called.
         may_alias: The inputs and outputs that may be the same array.
         tape_table: Where the call's `TapeTable` lies.
     """
@@ -162,7 +167,7 @@ class ProgramContext(NamedTuple):
 
 
 def render_region(region: Region, name: str, context: ProgramContext) -> tuple[list[Function], list[Argument]]:
-    """Return the functions for `region`, of which the kernel `name` runs the region, and that kernel's arguments."""
+    """Return the LLVM functions for `region`, and the arguments of their entry point, the kernel `name`."""
     nest = NestFunction(name, context.planner, context.locate)
     _ControlFlowEmitter(nest, region, context).emit()
     return [nest.f, nest.entry_point()], nest.arguments
@@ -175,7 +180,7 @@ class _ControlFlowEmitter:
         cursors: For each tape, the distance from the tape table to the top of the stack.
         filling: The tapes that the loops around the current step push to, and do not pop from.
         fuel: The work that is left until the next check for signals.
-        unchecked_charges: The number of fuel deductions emitted that no signal check covers yet.
+        unchecked_charges: The number of deductions from the fuel that were emitted with no check of the fuel yet.
     """
 
     def __init__(self, nest: NestFunction, region: Region, context: ProgramContext) -> None:
@@ -210,10 +215,10 @@ class _ControlFlowEmitter:
         self.f.ret(0)
 
     def _emit_steps(self, steps: Iterable[Step], is_profiled: bool) -> int:
-        """Emit `steps`, and return the part of their work that they do not take from the fuel themselves."""
+        """Emit `steps`, and return the part of their work that the caller still has to deduct from the fuel."""
         total_work = 0
         for step in steps:
-            # A loop without calls is a single event, because events would take far longer than its steps.
+            # The profiler times a loop without calls as a whole, because timing a step would cost more than the step.
             has_inner_events = is_profiled and bool(bodies_of(step)) and not self._is_all_inline(step)
             if is_profiled and not isinstance(step, BindSize | TapeStep):
                 self.nest.call([self.planner.profiler_event(None if has_inner_events else step)])
@@ -262,7 +267,7 @@ class _ControlFlowEmitter:
         return self.nest.address(access.buffer, access.offset)
 
     def _emit_loop(self, loop: WhileLoop, is_profiled: bool) -> int:
-        """Emit the loop, and return the work that it does not take from the fuel itself."""
+        """Emit the loop, and return the work that the caller still has to deduct from the fuel."""
         f, trip_count = self.f, loop.trip_count
 
         def condition() -> Register:
@@ -293,7 +298,7 @@ class _ControlFlowEmitter:
             self.nest.return_if_raised(f.call(INT, "check_signals", attributes="memory(inaccessiblemem: readwrite)"))
 
     def _emit_conditional(self, conditional: Conditional, is_profiled: bool) -> int:
-        """Emit the conditional, and return the most work that a branch does not take from the fuel itself."""
+        """Emit the conditional, and return the most work that a branch leaves the caller to deduct from the fuel."""
         works: list[int] = []
 
         def emit_branch(steps: Sequence[Step]) -> None:
@@ -315,7 +320,7 @@ class _ControlFlowEmitter:
 
     @contextmanager
     def _recording_tape_use(self, loop: WhileLoop) -> Iterator[None]:
-        """After the outermost loop that fills a tape, store how much the tape holds, for the next call to allocate."""
+        """After the outermost loop that fills a tape, store the tape's size, so that the next call can preallocate."""
         steps = [step for step in walk_steps(loop.body) if isinstance(step, TapeStep)]
         filled = {step.tape for step in steps} - {step.tape for step in steps if not step.is_push} - self.filling
         self.filling |= filled
@@ -337,7 +342,7 @@ class _ControlFlowEmitter:
             with self.f.when(is_full, unlikely=True):
                 self._tape_word(position, tapes.CURSOR).store(cursor.get())
                 grow = self.planner.python_call(lambda _, address: allocator.grow(*words_at(address, 3)))
-                # The table's address escapes with the last word, which tells LLVM that the call changes the table.
+                # The last argument is unused. Passing the table's address tells LLVM that the call may change it.
                 nest.call_python(grow, 0, self.tape_table.load(), position, record_bytes, self.tape_table)
                 cursor.set(self._tape_word(position, tapes.CURSOR).load())
         else:

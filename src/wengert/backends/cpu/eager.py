@@ -3,6 +3,9 @@
 Each op is a loop nest whose extents and strides are symbols, so a new shape compiles nothing. Each public function
 returns None for operands that are better left to NumPy. That choice depends only on dtypes, shapes and strides, so the
 same call always rounds the same way.
+
+A *launch* is a kernel with its arguments prepared for one set of shapes and strides. Its *arrays* are the operands,
+followed by the result and any scratch array, which it allocates.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ from wengert.core.values import ArrayType, Value
 from wengert.interpreters.staging import trace_to_program
 from wengert.ops.pointwise import Elementwise
 
-_MIN_COST_FOR_COPY = 16  # From this many instructions per element on, a kernel is worth a copy of strided operands.
+_MIN_COST_FOR_COPY = 16  # With this many instructions per element, it pays to copy strided operands for a kernel.
 _MIN_ROWS_PER_CHUNK = 64  # With this many rows in a chunk of a reduction, combining the chunks costs little.
 _REDUCTION_ELEMENT_COST = 3  # The `schedule.element_cost` of a plain reduction.
 _MIN_GATHERED_COLUMNS = 16  # A gather copies this many elements at a time.
@@ -48,7 +51,7 @@ class _KernelCall(NamedTuple):
     """A command for the runtime, whose arguments are pointers into some of a launch's arrays, and then integers.
 
     Attributes:
-        arrays: The position of each pointer's array among the operands, which the allocated arrays follow.
+        arrays: For each pointer, the position of its array among the launch's arrays.
         words: The byte offset of each pointer, followed by the integers.
     """
 
@@ -62,7 +65,7 @@ class _GenericKernel:
     """The loaded code of a loop nest whose sizes are polynomials over `symbols`.
 
     Args:
-        buffers: The nest's buffers, in the order of the arrays of `call`.
+        buffers: The nest's buffers, in the order of the `pointers` that `call` takes.
         max_width, overlaps: As in `render.render_kernel`.
     """
 
@@ -119,7 +122,7 @@ class _EagerLaunch:
 
 @cache
 def _blank_table(*signatures: tuple[tuple[int, ...], int]) -> CommandTable:
-    """Return a table that is still to be completed. A signature has the `arrays` of a call and its number of words."""
+    """Return a command table for `_encode` to fill in. A signature is a call's `arrays` and its number of words."""
     commands = [
         Command(0, 1, [(position + 1, 0) for position in arrays] + [(0, 0)] * (word_count - len(arrays)))
         for arrays, word_count in signatures
@@ -180,7 +183,7 @@ def _as_three_loops(shape: Shape, operands: Sequence[_Layout]) -> list[_Loop] | 
     for size, *axis_strides in zip(shape, *broadcast_strides, strict=True):
         if size <= 1:
             continue
-        # This axis merges with the previous loop if each operand continues there where this axis ends.
+        # This axis merges with the previous loop if, in every operand, a step of that loop spans exactly this axis.
         if loops and loops[-1][1] == [stride * size for stride in axis_strides]:
             size *= loops.pop()[0]
         loops.append((size, axis_strides))
@@ -346,7 +349,7 @@ def _load_reduction_kernel(
 ) -> _GenericKernel:
     """Compile the reduction of `(batches, matrices, rows, columns)` over the rows. Each batch is dense.
 
-    The symbols are the four extents, and the distances between the batches of the operand and of the result. A small
+    The symbols are the four extents, and the batch strides of the operand and of the result. A small
     `max_rows` lets `schedule` put the loop over the rows innermost.
     """
     symbols = [Symbol("batches"), Symbol("matrices"), Symbol("rows", high=max_rows), Symbol("columns")]

@@ -47,7 +47,7 @@ from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import size_evaluator
 from wengert.core.values import ArrayType, Value
 
-_MAX_WORK_WITH_GIL = 1 << 14  # With fewer elements, a program ends before another thread could make use of the GIL.
+_MAX_WORK_WITH_GIL = 1 << 14  # A program with at most this many elements is too short to gain from releasing the GIL.
 
 
 def plan_for(program: Program) -> Plan:
@@ -209,7 +209,8 @@ class CPUExecutable(Executable):
 
     def call_into(self, outputs: list[Value], inputs: Sequence[Value], donated: Collection[int]) -> None:
         run = cast("Callable[[object], list[Value]]", self._runner_for(inputs, donated))
-        # A signal that came during the call raises as soon as Python code runs again, so C code must store the results.
+        # A Ctrl-C during the call raises at the next bytecode, and would lose the results. So `map` and `chain` make
+        # the call inside `+=`, which stores the results with no bytecode in between.
         outputs += itertools.chain.from_iterable(map(run, [inputs]))
 
     def checked_call(self) -> CheckedCall:
@@ -248,7 +249,7 @@ class CPUExecutable(Executable):
 
 
 def _estimate_work(step: Step) -> int:
-    """Estimate the work of a step, in elements. A sort, a loop or a call into Python counts as too long for the GIL."""
+    """Estimate the work of a step, in elements. A sort, a loop or a host call always releases the GIL."""
     if isinstance(step, MatmulStep):
         return math.prod(step.shape) * step.depth // 8  # Eight multiplications count as one element.
     if isinstance(step, Kernel):

@@ -1,4 +1,8 @@
-"""Plans a matrix product (GEMM): chooses its tiles and tasks, and computes the arguments of the `gemm_kernel`."""
+"""Plans a matrix product (GEMM): chooses its tiles and tasks, and computes the arguments of the `gemm_kernel`.
+
+The product is `A @ B`, and its *depth* is the length of the contracted axis. The docstring of `gemm_kernel` defines
+tiles, slabs, panels, blocks, runs and chunks.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ from wengert.core.sizes.numbers import Size, provably_at_most
 _MIN_TASK_MULTIPLICATIONS = 1 << 18
 _TILES_PER_THREAD = 8  # With several tiles for each thread, a slow thread delays the other threads less.
 _MIN_CHUNK_DEPTH = 2048
-_MAX_CHUNKS = 16  # For the whole batch.
+_MAX_CHUNKS = 16  # Summed over all products of a batch.
 _NO_OFFSET = np.zeros(1, int64)
 
 
@@ -40,8 +44,8 @@ class GemmCall(NamedTuple):
 
     Attributes:
         function: The kernel that multiplies, which runs `tasks` times.
-        offset_tables: Three tables of byte offsets, one after the other: of A and B for each product in the batch, of
-            the rows of A, and of the runs of A.
+        offset_tables: Three concatenated tables of byte offsets. The first locates A and B for each product in the
+            batch, the second the rows of A, and the third the runs of A.
         planned_arguments: The addresses of the three tables, and then the `GemmArguments`.
     """
 
@@ -52,7 +56,7 @@ class GemmCall(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The sizes and strides of a `MatmulStep`, which are all that decides how it is computed."""
+    """The sizes and strides of a `MatmulStep`, which alone decide how the product is computed."""
 
     dtype: DType
     shape: Shape
@@ -79,7 +83,7 @@ def scratch_bytes() -> int:
 
 
 def sum_function_for(product: Product, target: Target) -> int | None:
-    """Return the kernel that adds up the chunks, unless `product` is too shallow to be cut into chunks at any size.
+    """Return the kernel that adds up the chunks, or None if the depth is always too small to be cut into chunks.
 
     That kernel runs once after the product's tasks, with the same arguments.
     """

@@ -10,7 +10,7 @@ The blocking follows GotoBLAS and BLIS. A task computes some *tiles* of the resu
 The contracted axis of A consists of *runs* of evenly spaced elements. A table gives the offset of each run, and another
 table may give the offset of each row. A convolution can therefore read its windows from the image without a copy.
 
-A deep product with a small result has too few tiles for the threads, so its contracted axis is first cut into *chunks*.
+A small result has too few tiles for the threads, so a long contracted axis is first cut into *chunks* ("split-K").
 The first chunk's product goes to the result, and the others go to scratch memory, from where a second kernel adds them.
 """
 
@@ -216,7 +216,8 @@ class GemmEmitter:
             run_table = self.run_table + slab_start // args["run_length"] * 8
             accumulates = chunk.accumulates | (slab_start > chunk.start)  # Every slab but the first adds.
 
-            # A short tile would wait for B while packing it, so it prefetches the next slab, or the next tile's first.
+            # A tile with few rows would spend much of its time waiting for B to load. So it prefetches the next slab
+            # of B or, during its last slab, the first slab of the next tile.
             is_last_slab = (slab_start + depth).equals(chunk.stop)
             row_bytes = columns * itemsize
             next_b = f.select(is_last_slab, b + row_bytes, b + (slab_start + depth) * args["b_row_stride"])
@@ -325,7 +326,7 @@ class GemmEmitter:
     def _pack_a_if_transposed(
         self, block: _RowBlock, depth: Register, queue: _PackedBlockQueue, full_blocks_left: Register
     ) -> _RowBlock:
-        """Return a packed copy of `block` if A is column-major, as its columns then lie far apart, or else `block`."""
+        """Return `block`, or a packed copy if A is column-major, because a block's columns then lie far apart."""
         f, itemsize = self.f, self.itemsize
         first_row_offset, *other_row_offsets = block.row_offsets
         column_bytes = BLOCK_ROWS * itemsize

@@ -1,6 +1,6 @@
 """Finds the loops that walk through an array, and so cannot run much longer than a kernel over that array.
 
-Such a loop needs no check for Ctrl-C, which would keep LLVM from unrolling and vectorizing it.
+Such a loop needs no check for Ctrl-C. A check would keep LLVM from unrolling and vectorizing the loop.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ from wengert.compiler.kernels import BindSize, Buffer, Kernel, WhileLoop, access
 from wengert.core.dtypes import int64
 from wengert.core.ir.scalar import Expr
 
-# An integer as a sum of terms with coefficients. A term is 1, a buffer whose value changes from iteration to iteration
-# and is taken at an iteration's start, a loop-invariant expression, or a select between such expressions. None stands
-# for anything else.
+# An affine form, which maps terms to coefficients: `2 * i + 3` is `{i: 2, 1: 3}`. A term is the number 1, a scalar
+# buffer that the loop writes (with its value at the start of the iteration), a loop-invariant expression, or a select
+# between loop-invariant expressions. None stands for a value that is not affine.
 _Affine = dict[Hashable, int] | None
 
 
 def walks_through_array(loop: WhileLoop) -> bool:
     """Return whether each iteration accesses memory at a dynamic offset that advances by a constant."""
-    if any(isinstance(step, BindSize) for step in loop.body):  # A size would look like a constant.
+    if any(isinstance(step, BindSize) for step in loop.body):  # A size bound here would seem loop-invariant.
         return False
     values: dict[Buffer, _Affine] = {
         x.buffer: {x.buffer: 1} if x.buffer.size == 1 and x.buffer.dtype == int64 else None for x in loop.writes()
@@ -49,7 +49,7 @@ def _variable_part(form: dict[Hashable, int]) -> dict[Buffer, int]:
 
 
 def _affine_form(node: Expr, args: list[_Affine], values: dict[Buffer, _Affine]) -> _Affine:
-    """Return the form of `node`, given those of its operands and of the buffers that the loop writes."""
+    """Return the affine form of `node`, given the forms of its operands and of the buffers that the loop writes."""
     if isinstance(node.number, int):
         return {1: node.number}
     if (access := access_of(node)) and access.buffer in values:
@@ -66,6 +66,6 @@ def _affine_form(node: Expr, args: list[_Affine], values: dict[Buffer, _Affine])
         case "multiply", [dict(a), dict(b)] if {1} in (a.keys(), b.keys()):
             factor, form = (a[1], b) if a.keys() == {1} else (b[1], a)
             return {term: factor * coefficient for term, coefficient in form.items()}
-        case "where", [_, dict(a), dict(b)] if _variable_part(a) == _variable_part(b):  # As for a negative index.
+        case "where", [_, dict(a), dict(b)] if _variable_part(a) == _variable_part(b):  # Such as a wrapped index.
             return dict([(node, 1), *_variable_part(a).items()])
     return None

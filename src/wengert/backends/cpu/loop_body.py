@@ -21,7 +21,7 @@ from wengert.core.sizes.numbers import Size
 
 BaseAddress = Callable[[Access], Register]  # Returns the address of an access's element when all counters are 0.
 SizeOperands = Mapping[int, Register]  # The register that holds each symbolic size.
-# The stores that bypass the cache. A store that has a mask does so only at addresses in which those bits are all 0.
+# The stores that bypass the cache. A store that maps to a bit mask does so only where `address & mask` is 0.
 StreamedWrites = Mapping[Access, Register | None]
 
 _BRANCHING_OPCODES = ("branch", "fast_path")  # `mathlib` describes these opcodes.
@@ -198,7 +198,7 @@ class LoopBodyEmitter:
                 address = self._lane_address(first_address, access, lane)
                 if lane_offsets is not None:
                     address = address + f.extract_lane(lane_offsets, lane) * dtype.itemsize
-                if lane and self.active_lanes is not None:  # A lane without an element reads the first lane's.
+                if lane and self.active_lanes is not None:  # A lane past the end reads the first lane's element.
                     address = f.select(self.active_lanes > lane, address, addresses[0])
                 addresses.append(address)
                 value = f.insert_lane(value, lane, address.load(value.element_type))

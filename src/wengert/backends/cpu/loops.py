@@ -2,8 +2,9 @@
 
 The *free* loops, which are not reduced, go outside. The reduced loops go inside them, with an accumulator for each
 reduction. The nest's last axis is vectorized, and its remainder runs as one more iteration on a shorter vector. If
-that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors, unless the last
-vector may overlap the previous vector, or the nest is inline in the function of a loop.
+that axis has a symbolic extent, the remainder runs in a second loop, on masked vectors. There are two exceptions. With
+`overlaps`, the last vector is moved back so that it ends with the row. With `is_inline`, the remainder runs on ever
+narrower vectors.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class LoopNestEmitter:
         prefetches: The memory to prefetch in each iteration.
         sizes: The registers of the nest's symbolic sizes.
         overlaps: Whether a row ends with a whole vector, which may repeat iterations of the previous vector.
-        is_inline: Whether the nest is part of the function of a loop. Its rows are then often short.
+        is_inline: Whether the nest is inlined into a compiled while loop or conditional. Its rows are then often short.
     """
 
     def __init__(
@@ -225,8 +226,8 @@ class LoopNestEmitter:
         """Emit the last free loop, over columns, inside the reduced loops, so that memory is read along rows.
 
         The partial results of a block of columns are kept on the stack, and a few rows at a time are added to them.
-        Those rows lie far apart, so that each continues where a row of the previous pass ended, which is the pattern
-        that the hardware prefetcher detects.
+        With 100 rows and four at a time, the passes read rows 0, 25, 50, 75, then rows 1, 26, 51, 76, and so on. That
+        makes four sequential streams, which the hardware prefetcher detects.
         """
         f, column_axis = self.f, self.free_axes[-1]
         *outer_reduced_axes, row_axis = self.reduced_axes

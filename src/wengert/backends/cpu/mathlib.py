@@ -4,7 +4,7 @@ Each function reduces its argument to a small interval, and evaluates a truncate
 may contain three opcodes that only `loop_body` knows:
 
 - `library_fallback(condition, *args, approximation)` is `approximation`, except in the rare SIMD lanes where the
-  condition holds. There it is the math library's function of `args`, which the node's `detail` names.
+  condition holds. Those lanes call the C function that the node's `detail` names, on `args`.
 - `branch(condition, a, b)` is `where`. Scalar code branches and computes only one side.
 - `fast_path(condition, cheap, general)` is `general`, which equals `cheap` where the condition holds. Scalar code
   branches and computes only one side, and vector code ignores `cheap`.

@@ -24,7 +24,7 @@ _MAX_COPIED_SIZE = 4
 
 
 class NestFunction:
-    """A function `f` under construction, which gets a parameter for each word that it turns out to need.
+    """The LLVM function `f` of a loop or a conditional. It gains a parameter for each address or size that it uses.
 
     Args:
         locate: Returns where a buffer lies, unless it lies on a tape.
@@ -32,7 +32,7 @@ class NestFunction:
     Attributes:
         arguments: The argument of the command table that each parameter receives.
         addresses: The address of each buffer that has been placed.
-        spill_addresses: The memory of each stack buffer that other commands use too.
+        spill_addresses: For each stack buffer that is also used outside this function, its address outside the stack.
         symbol_values: The value of each symbol that the function has bound.
     """
 
@@ -49,7 +49,7 @@ class NestFunction:
         self._stack_buffers: set[Buffer] = set()
 
     def entry_point(self) -> Function:
-        """Return the kernel that calls `f`. Only parameters can tell LLVM that pointers do not alias."""
+        """Return the kernel that calls `f`. They are separate because LLVM accepts `noalias` only on parameters."""
         entry = kernel_function(self._name)
         words = [entry.parameters[0].load_word(n, parameter.type) for n, parameter in enumerate(self.f.parameters)]
         entry.ret(entry.call(INT, self.f.name, *words, attributes="noinline"))
@@ -112,7 +112,7 @@ class NestFunction:
     # Sizes
 
     def size(self, size: int) -> Register:
-        """Emit the evaluation of `size`. LLVM then sees how sizes are related, such as a loop's end and a check's."""
+        """Emit the evaluation of `size`. LLVM can then relate sizes, such as a trip count and an index's bound."""
         return self._polynomial(size.polynomial) if type(size) is Size else self.f.value(size)
 
     def _polynomial(self, polynomial: Polynomial) -> Register:
@@ -135,7 +135,7 @@ class NestFunction:
         if factor.function is not operator.floordiv:
             return reduce(f.minimum if factor.function is min else f.maximum, values)
         dividend, divisor = values
-        divisor = f.select(divisor.equals(0), 1, divisor)  # An empty array may have such a stride, which is never used.
+        divisor = f.select(divisor.equals(0), 1, divisor)  # Only an empty array's unused stride divides by 0.
         if all(polynomials.bounds(operand)[0] >= 0 for operand in operands):
             return dividend // divisor
         remainder = dividend.apply("srem", divisor)
@@ -175,7 +175,7 @@ class NestFunction:
     def call(self, calls: Sequence[NativeCall], written: Collection[Buffer] = ()) -> None:
         """Emit `calls`, which write the buffers in `written`.
 
-        They get copies of the smallest buffers, because a buffer whose address escapes cannot stay in registers.
+        The callees get copies of the smallest buffers, because a buffer whose address escapes cannot stay in registers.
         """
         f = self.f
         pointers: list[Pointer] = [x for call in calls for x in call.arguments if isinstance(x, tuple)]
@@ -195,7 +195,7 @@ class NestFunction:
 
 
 def _overlapping(locations: Mapping[Buffer, Argument], capacities: Capacities) -> set[Buffer]:
-    """Return the buffers that may share bytes of the workspace with others, which they use at other times."""
+    """Return the buffers that may overlap another buffer in the workspace, because their lifetimes are disjoint."""
     ranges = [
         (x, array, start, start + capacities.of(x.nbytes)) for x, (array, start) in locations.items() if x.data is None
     ]

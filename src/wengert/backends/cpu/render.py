@@ -33,7 +33,7 @@ def pointer_arguments(kernel: Kernel) -> list[Pointer]:
 
 
 def integer_arguments(kernel: Kernel, split: schedule.TaskSplit | None) -> list[int]:
-    """Return the kernel's symbolic sizes, followed by the axis and the chunk of its `split` if that is symbolic."""
+    """Return the kernel's symbolic sizes, followed by `split.axis` and `split.chunk` if the split is symbolic."""
     has_symbolic_split = split is not None and type(split.tasks) is Size
     return [*schedule.kernel_sizes(kernel), *(split[:2] if split and has_symbolic_split else ())]
 
@@ -189,7 +189,7 @@ def _emit_kernel(
 ) -> None:
     """Emit the kernel's nests. Its local buffers, which hold one row each, go on the stack.
 
-    Of a scratch buffer, a task uses its own first row again and again, so that this row stays in the cache.
+    In a buffer of `kernel.scratch`, a task reuses its first row for all its rows, so that the memory stays in cache.
     Without `bounds`, which limit the loops to one task's share, the whole kernel is emitted.
     """
     local_addresses = {

@@ -1,8 +1,8 @@
 """Replaces matrix products and reductions with equivalent ops that run faster on a CPU, before lowering.
 
-Small ones become elementwise ops, which fuse with their neighbors. Long reductions with few results are split into
-chunks, so that several threads can work on them. The chunks depend on the shapes alone, so the number of threads never
-changes how a result is rounded.
+Small products and reductions become elementwise ops, which fuse with their neighbors. Long reductions with few results
+are split into chunks, so that several threads can work on them. The chunks depend on the shapes alone, so the number of
+threads never changes how a result is rounded.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from wengert.ops.shaping import Transpose, reshape
 from wengert.ops.slicing import Slice, concat, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
-_MAX_UNPLANNED_PRODUCT = 1 << 19  # The same for bounded sizes, for which Python has to plan each call of that kernel.
+# The same limit for sizes that the running program computes. It is higher because Python must then plan each GEMM call.
+_MAX_UNPLANNED_PRODUCT = 1 << 19
 _UNROLLED_TERM_COUNTS = (2, 3, 4)  # A reduction over this many terms is unrolled.
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
 _MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough to share out among threads.

@@ -74,7 +74,7 @@ class _TableHeader(NamedTuple):
     releases_gil: int
     max_arguments: int  # The most arguments that a command has.
     end_of_commands: int  # A byte offset in the table.
-    result_count: int  # The results are the first of the allocated arrays.
+    result_count: int  # The first `result_count` allocated arrays are the results.
     input_count: int  # -1 if the table lists no types, and the caller guarantees the inputs' types and layouts.
 
 
@@ -322,7 +322,7 @@ class _LaunchEmitter:
 
 
 def _check_bounds_kernel() -> Function:
-    """Return `check_bounds`, a kernel that calls Python with both values unless they lie from `low` to `high`.
+    """Return `check_bounds`, a kernel that has Python raise an error if `least < low` or `greatest > high`.
 
     Its arguments are two words for `call_python`, and then `least`, `greatest`, `low` and `high`.
     """

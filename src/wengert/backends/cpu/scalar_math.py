@@ -70,7 +70,7 @@ def _exp(x: Expr) -> Expr:
     return _unless_special(abs(x) < 700, "exp", [x], result)
 
 
-# `_log` reduces its argument to a range from about 0.69 to 1.38, which is cut into intervals. 1 is the middle of one.
+# `_log` reduces its argument to a range from about 0.69 to 1.38, cut into intervals. One interval is centered on 1.
 _INDEX_OF_ONE = 80
 _LOG_RANGE_START = (_FLOAT64.bias << _FLOAT64.mantissa_bits) - ((2 * _INDEX_OF_ONE + 1) << (_INDEX_SHIFT - 1))
 _LOG_HIGH_UNIT = Fraction(1, 1 << 42)  # Multiples of this unit add up exactly, for every exponent.
@@ -78,9 +78,9 @@ _LOG_HIGH_UNIT = Fraction(1, 1 << 42)  # Multiples of this unit add up exactly, 
 
 @cache
 def _log_tables() -> tuple[_Table, _Table, _Table]:
-    """Return for each interval a rough reciprocal, and the high and the low part of minus the reciprocal's logarithm.
+    """Return tables of a rough `1 / middle` of each interval, and of the high and low parts of `-log(reciprocal)`.
 
-    A reciprocal has so few bits that `z * reciprocal - 1` is exact in its interval.
+    A reciprocal has so few bits that `z * reciprocal - 1` is exact for every `z` in its interval.
     """
     rows = []
     for steps in range(-_INDEX_OF_ONE, _TABLE_SIZE - _INDEX_OF_ONE):
@@ -126,7 +126,7 @@ def _sine_tables() -> tuple[_Table, _Table]:
 
 
 def _sin_or_cos(name: str, x: Expr) -> Expr:
-    """Apply the sum formula to a step of the table and the rest. The sine and the cosine of `x` share most nodes."""
+    """Write `x` as a tabulated angle plus a small `r`, and use the angle sum formula. Sine and cosine share nodes."""
     sines, errors = _sine_tables()
     quarter = _TABLE_SIZE // 4
     n, index = _FLOAT64.round_product(x, 2 * quarter / math.pi)
@@ -143,7 +143,7 @@ def _sin_or_cos(name: str, x: Expr) -> Expr:
 
 
 def _pow(exponent: float, x: Expr) -> Expr:
-    """Multiply out a whole or half exponent. The error is at most that of a change in the last bit of `x`."""
+    """Multiply out a power such as 3 or 2.5. The error is at most that of a change in the last bit of `x`."""
     whole, has_half = divmod(abs(round(2 * exponent)), 2)
     factors, square = [call("sqrt", x)] if has_half else [], x
     for bit in range(whole.bit_length()):

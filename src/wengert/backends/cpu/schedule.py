@@ -2,7 +2,8 @@
 
 *Cost* is the estimated number of instructions for one element, and *work* is cost times the number of elements.
 
-If extents are symbolic, the code is chosen by their estimates, and the split into tasks once they are known.
+If the extents of loops are symbolic, the code is chosen for typical values (`estimate`), and the split into tasks is
+computed later, from the actual values. A *row-by-row* kernel has several nests, and runs them all on one row at a time.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from wengert.core.ir.scalar import walk
 from wengert.core.sizes.numbers import Size, derive, estimate, is_symbolic
 
 MAX_TASKS = 64
-ENOUGH_TASKS = 8  # An axis that allows this many tasks is split, even if an inner axis would allow more.
+ENOUGH_TASKS = 8  # An axis that allows this many tasks is chosen for the split, even if an inner axis allows more.
 MAX_ROWS_AT_ONCE = 4
 MAX_VECTOR_WIDTH = 64
 MAX_SHORT_COLUMN_ROWS = 16  # Columns with up to this many rows are reduced one vector of columns at a time.
@@ -60,7 +61,7 @@ def element_cost(nest: LoopNest) -> int:
 
 
 def _is_smaller(nest: LoopNest, iterations: int) -> bool:
-    """Return whether the nest has fewer iterations. Code for large nests does little harm if a nest turns out small."""
+    """Return whether `nest.size < iterations`. A symbolic size counts as large, which does little harm if wrong."""
     return not is_symbolic(nest.shape) and nest.size < iterations
 
 
@@ -102,7 +103,7 @@ def _accesses_lanes_separately(nest: LoopNest) -> bool:
 
 
 def is_long_column_reduction(nest: LoopNest) -> bool:
-    """Return whether a nest whose last loop is not reduced is large enough to be reduced row by row."""
+    """Return whether a nest whose last loop is not reduced is so large that it should be read in memory order."""
     rows = estimate(nest.shape[max(nest.reduced)]) if nest.reduced else 0
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
     if has_bools or rows <= MAX_SHORT_COLUMN_ROWS:
@@ -233,9 +234,9 @@ def split_into_tasks(kernel: Kernel, target: Target) -> TaskSplit | None:
 
 @cache
 def _split_chooser(grains: tuple[tuple[int, int], ...], max_tasks: int) -> list[Callable[..., int]]:
-    """Return the three functions from the work and the extents to the axis, the chunk and the number of tasks.
+    """Return three functions of `(work, *extents)`, which give the `axis`, `chunk` and `tasks` of a `TaskSplit`.
 
-    `grains` lists the axes that may be split, each with the number of iterations of which a chunk is a multiple.
+    `grains` has a pair `(axis, grain)` for each axis that may be split. A chunk of that axis is a multiple of `grain`.
     """
 
     @lru_cache(1)

@@ -1,7 +1,7 @@
 """The memory of the tapes on which compiled loops save values for their backward passes.
 
 A tape is a stack of bytes that belongs to one call. Compiled code finds its tapes through the call's `TapeTable`, and
-moves their cursors itself. It calls Python only when a record does not fit.
+moves their cursors itself. It calls Python only when a *record*, the values of one push, does not fit.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ START, CURSOR, LIMIT = range(3)
 
 
 class TapeTable(np.ndarray):
-    """An array of words: its own `id`, three words for each tape, and then the tapes that have not grown.
+    """An array of words: its own `id`, three words for each tape, and then each tape's initial memory.
 
     The table is one of the arrays of a call, so it is released with the tapes however the call ends.
 
@@ -52,7 +52,7 @@ class TapeAllocator:
     Attributes:
         positions: The position of each tape's words in the table.
         used_bytes: By position, how much each tape held when a loop last finished filling it. Compiled code stores
-            these words, so a loop that fails or is interrupted leaves no demand for memory behind.
+            these words, so a loop that fails or is interrupted does not enlarge the tapes of later calls.
     """
 
     def __init__(self, tapes: Iterable[LoopTape]) -> None:

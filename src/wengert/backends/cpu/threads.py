@@ -1,4 +1,4 @@
-"""The pool of native threads that run the tasks of a kernel. The pool's own code is LLVM too, and needs no GIL.
+"""The pool of native threads that run the tasks of a kernel. The pool is written in LLVM IR, and needs no GIL.
 
 A *job* is a kernel function, its arguments and a number of tasks. The calling thread takes tasks from the front of the
 range and the workers take them from the back. The caller therefore never waits for a worker that has not started a
@@ -125,7 +125,7 @@ def _worker_function(target: Target) -> Function:
             idle_spins.set(0)
         _spin_hint(f, target)
         idle_spins.set(idle_spins.get() + 1)
-        # On a busy machine, a worker should lose its processor while idle, and not in a task that the caller awaits.
+        # On a busy machine, yield while idle, so that the OS is less likely to preempt the worker during a task.
         with f.when((idle_spins.get() % _WORKER_SPINS_BETWEEN_YIELDS).equals(0)):
             _yield_processor(f, target)
         with f.when(idle_spins.get() > _WORKER_SPINS_BEFORE_SLEEP):

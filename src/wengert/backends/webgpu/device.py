@@ -20,7 +20,7 @@ from wengert.interpreters.placement import Accelerator
 from wengert.utils.locks import CachedProperty
 from wengert.utils.native_stderr import logging_stderr
 
-# Both are in order of preference.
+# Both tuples are in order of preference.
 _ADAPTER_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _DRIVERS = ("Vulkan", "Metal", "D3D12")
 

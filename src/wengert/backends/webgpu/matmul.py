@@ -19,7 +19,7 @@ from wengert.compiler.kernels import Axes, Buffer, LoopNest, MatmulStep, Store, 
 _SIDE = 16  # The number of threads along each side of a workgroup, and the depth of a slab.
 _MAX_THREAD_TILE = 4  # One thread computes at most this many rows, and as many columns.
 # A split's depth is its share of the contracted axis.
-# A deeper split would lose small terms to rounding, and would leave a product with a small result to few threads.
+# A deeper split would lose small terms to rounding, and would use too few threads if the result is small.
 _PREFERRED_SPLIT_DEPTH = 2048
 _MAX_PARTIAL_ELEMENTS = 1 << 24  # Splits get deeper if their partial products would have more elements than this.
 _MAX_SPLIT_DEPTH = 1 << 15  # No split is deeper, because some drivers limit the loop iterations of a thread.

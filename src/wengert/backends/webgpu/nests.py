@@ -83,7 +83,7 @@ def _split_to_fit_bindings(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]
 
 
 def _store_through_temporaries(nest: LoopNest, limits: Limits) -> Iterator[LoopNest]:
-    """Split a nest that may load what it overwrites: all expressions are computed before the first store."""
+    """Split a nest that may read memory that it writes, by computing all expressions before the first store."""
     temporaries = [dense_access(Buffer(root.dtype, nest.size), nest.shape) for root in nest.roots()]
     for temporary, root in zip(temporaries, nest.roots(), strict=True):
         yield from _split_to_fit_bindings(LoopNest(nest.shape, [Store(temporary, root)]), limits)
@@ -191,8 +191,8 @@ def _schedule_reduction(nest: LoopNest, result_count: int, term_count: int) -> _
     terms_per_thread = min(terms_per_thread, _max_iterations_per_thread(nest))
 
     reduces_last_axis = len(nest.shape) - 1 in nest.reduced
-    # A thread is worth having if it gets at least 4 terms. Over an outer axis, a workgroup's threads go to
-    # neighbouring results first, but the cap on the threads of a chunk never falls below 8.
+    # A thread is worth having if it gets at least 4 terms. If the last axis is kept, a workgroup's threads are first
+    # spread over neighbouring results, and a chunk may use the threads that remain, or 8 if that is more.
     useful_threads = term_count // 4 if reduces_last_axis or not is_saturated else 1
     max_threads = THREADS if reduces_last_axis else max(THREADS // (1 << result_count.bit_length()), 8)
     threads_per_chunk = min(1 << max(useful_threads.bit_length() - 1, 0), max_threads)  # A power of two.

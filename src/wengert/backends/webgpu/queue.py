@@ -22,7 +22,7 @@ from wengert.core.dtypes import int64, uint32
 from wengert.ops.gathering import BoundsCheck
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_MAX_POOL_BYTES = 1 << 30  # A larger pool of free buffers is emptied before a new buffer is created.
+_MAX_POOL_BYTES = 1 << 30  # If the free buffers exceed this, they are destroyed before a new buffer is created.
 _CACHE_SIZE = 4096  # The number of pipelines, and of bind groups, that are kept for reuse.
 # A shader cannot raise, so it notes a bad index in the *failure record*. That buffer holds three int64: the id of the
 # first bounds check that failed, or 0 if none has, and the least and the greatest index that the check saw.

@@ -2,8 +2,8 @@
 
 A *mesh* is a grid of devices that each run one *replica* of the program. An `Exchange` is an op that communicates along
 one axis of the mesh, and a device's *rank* is its index along that axis. Each `render_` function writes one op as
-StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the writer, and applying an ordinary op to it
-writes that op too.
+StableHLO. An `Hlo` is a tracer for a StableHLO value. Its `level` is the object that writes the StableHLO text, so
+applying an ordinary op to an `Hlo` emits the code for that op.
 """
 
 from __future__ import annotations

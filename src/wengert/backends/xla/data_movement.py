@@ -1,7 +1,7 @@
 """Rules for the ops that only move elements: reshapes, slices, sliding windows, gather and scatter.
 
-Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the
-writer, and applying an ordinary op to it writes that op too.
+Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a StableHLO value. Its `level` is the
+object that writes the StableHLO text, so applying an ordinary op to an `Hlo` emits the code for that op.
 
 A `Window` is a basic index into an array, with an int or a range for each axis. `Slice` reads a window, `Update`
 overwrites a window, and `Assemble` adds several parts into their windows of an array of zeros. The op `Windows` is
@@ -141,7 +141,7 @@ def _read_block(x: Hlo, starts: Sequence[Value], shape: Shape) -> Hlo:
 
 
 def render_dynamic_slice(op: DynamicSlice, x: Hlo, *offsets: Hlo) -> Value:
-    if not x.size:  # The bounds check has failed.
+    if not x.size:  # No index into an empty array is valid, so a bounds check has already failed.
         return broadcast_scalar(window_shape(op.window), 0, x.dtype)
     starts, shape, window = _enclosing_block(op, offsets)
     return Slice(window)(_read_block(x, starts, shape))

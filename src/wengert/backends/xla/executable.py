@@ -27,8 +27,8 @@ from wengert.utils import interrupts
 class XLABuffer:
     """The memory of an array on one device.
 
-    Donation invalidates a PJRT array, so the call stores the output that reuses the memory here. The donated input
-    thus remains valid, and after a failed bounds check it still has its old values.
+    Donation invalidates a PJRT array, so a call replaces `array` with the output that reuses its memory. The donated
+    input thus remains valid, and after a failed bounds check it still has its old values.
     """
 
     __slots__ = ("array",)
@@ -50,7 +50,7 @@ def buffer_of(x: Value, expected: ArrayType) -> XLABuffer:
 class XLAExecutable(Executable):
     """A program that XLA has compiled, with one replica on each of `pjrt_devices`.
 
-    If the program has bounds checks, an extra last output records the first that failed (see `Renderer`), and a call
+    If the program has bounds checks, an extra last output records the first failure (see `Renderer`), and a call
     waits for that output. After a failure on any device of `worlds`, each output that replaces an input is a copy of
     that input, so a call that raises changes no state.
     """

@@ -100,7 +100,7 @@ def _compile_host_equation(device: Accelerator, equation: Equation) -> _StageFun
 
 
 def _compile_for_each_size(device: Accelerator, program: Program) -> _StageFunction:
-    """Return a function that runs a program whose first op binds a size. It takes that size, and then the inputs."""
+    """Return a function of `[size, *inputs]` that runs `program`, whose first op gives a symbol the value `size`."""
     binding, *others = program.equations
 
     @lru_cache(_MAX_CACHED_SIZES)
@@ -115,7 +115,8 @@ def _compile_for_each_size(device: Accelerator, program: Program) -> _StageFunct
 def _compile_stages(device: Accelerator, program: Program) -> list[_CompiledStage]:
     """Make a stage of each equation that needs the host, and of each run of equations between those.
 
-    The equations from the first bounded size on are one last stage.
+    A `BoundedSize` op computes a size at run time, and XLA needs static sizes. So the first such op and all later
+    equations form one last stage, which is compiled again for each size.
     """
     end = next((n for n, x in enumerate(program.equations) if isinstance(x.op, BoundedSize)), len(program.equations))
     groups: list[list[Equation]] = []

@@ -1,7 +1,7 @@
 """Rules for the library routines that StableHLO has ops for: FFTs, Cholesky factorization and triangular solves.
 
-Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a value of that code: its `level` is the
-writer, and applying an ordinary op to it writes that op too.
+Each `render_` function writes one op as StableHLO. An `Hlo` is a tracer for a StableHLO value. Its `level` is the
+object that writes the StableHLO text, so applying an ordinary op to an `Hlo` emits the code for that op.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def render_fft(op: Fourier, x: Hlo) -> Sequence[Value]:
 
 def _diagonal_offsets(a: Value) -> Value:
     """Return `column - row` for each position in the matrices `a`."""
-    # `Iota(shape)(a)` is an `arange` of that shape. It takes `a` only so that it is written into the same code.
+    # `Iota(shape)(a)` is an `arange` of that shape. The tracer `a` only makes the op render as StableHLO.
     return Iota(a.shape[-1:])(a) - Iota((a.shape[-2], 1))(a)
 
 

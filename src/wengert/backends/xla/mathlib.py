@@ -116,7 +116,7 @@ def _make_complex(x: Expr, y: Expr) -> Expr:
 
 def _complex_sqrt(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """On the negative real axis, the sign of the zero in `y` chooses the side of the branch cut."""
-    # The prefix selects StableHLO's own op. A plain `sqrt` would be expanded into this function again.
+    # "stablehlo.sqrt" is StableHLO's own op. A plain `sqrt` would be expanded into this function again.
     a, b = _split_complex(call("stablehlo.sqrt", _make_complex(x, abs(y))))
     return a, copysign(b, y)
 
