@@ -215,7 +215,7 @@ class TestWorkspace:
     def test_the_planner_is_verified(self, monkeypatch):
         x, a, b = floats(3)
         monkeypatch.setattr(verifier, "ENABLED", True)
-        monkeypatch.setattr(memory, "_reserved_bytes", lambda buffer: 8)
+        monkeypatch.setattr(memory, "_reserved_bytes", lambda buffer, capacities: 8)
         with pytest.raises(VerificationError, match="after memory planning"):
             memory.assign_offsets(Plan([x], [], [copy(x, a), copy(a, b)]))
 

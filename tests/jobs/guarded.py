@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import wengert as wg
-from wengert.backends.cpu import eager, executable, nest_function, tapes, toolchain
+from wengert.backends.cpu import eager, executable, region_function, tapes, toolchain
 from wengert.compiler import memory
 from wengert.compiler.capacities import Capacities
 from wengert.core.sizes.substitution import evaluate_sizes
@@ -108,9 +108,9 @@ def check_dynamic(seed):
     digest.update(program_digest)
 
 
-def check_loops(seed, usual_stack_size=nest_function._MAX_STACK_BUFFER_SIZE):
+def check_loops(seed, usual_stack_size=region_function._MAX_STACK_BUFFER_SIZE):
     # Buffers on the stack have no guard pages, so half the programs keep only their scalars there.
-    nest_function._MAX_STACK_BUFFER_SIZE = usual_stack_size if seed // len(SIDES) % 2 else 1
+    region_function._MAX_STACK_BUFFER_SIZE = usual_stack_size if seed // len(SIDES) % 2 else 1
     counts.update(programs=1, staged=check_loop_program(seed))
 
 

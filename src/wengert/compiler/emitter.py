@@ -139,7 +139,7 @@ class Emitter:
         assert access is not None
         return access
 
-    def pinned_scalar(self, x: LazyArray) -> Access:
+    def store_private_scalar(self, x: LazyArray) -> Access:
         """Store a scalar in a buffer of its own, which is never overwritten or used as an output."""
         buffer = self.copy_to_buffer(x)
         self.temporaries.remove(buffer)

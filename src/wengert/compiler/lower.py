@@ -122,7 +122,7 @@ def _lower_loop(op: Loop, carry: list[Buffer], consts: list[LazyArray]) -> list[
     second = _lower_body(op.body, views(alternates) + consts, carry)
     if type(count) is int:
         return [*body.steps * (count % 2), WhileLoop(carry, first.steps + second.steps, count // 2, alternates=True)]
-    continues = first.pinned_scalar(LazyArray(dense_view(carry[0], ()).expr.cast(int64), ()))
+    continues = first.store_private_scalar(LazyArray(dense_view(carry[0], ()).expr.cast(int64), ()))
     copy_back = _lower_body(Program(carry_vars, (), carry_vars), views(alternates), carry)
     second_step = Conditional(continues, [copy_back.steps, second.steps], carry)
     return [WhileLoop(carry, [*first.steps, second_step], alternates=True)]
@@ -236,7 +236,7 @@ class _Lowering(Emitter):
             case BoundsCheck():
                 return self.check_bounds(op, args[0])
             case BoundedSize():
-                value = self.pinned_scalar(args[0])
+                value = self.store_private_scalar(args[0])
                 self.steps.append(BindSize(op.symbol, op.capacity, value))
                 return LazyArray(load(value), ())
             case Iota():
@@ -298,7 +298,7 @@ class _Lowering(Emitter):
 
     def branch(self, op: Branch, index: Atom, operands: Sequence[Atom], results: Sequence[Atom]) -> list[Buffer]:
         """Emit a conditional, and return its result buffers. A result may reuse an operand's buffer at its last use."""
-        selector = self.pinned_scalar(LazyArray(self.read(index).expr.cast(int64), ()))
+        selector = self.store_private_scalar(LazyArray(self.read(index).expr.cast(int64), ()))
         reused = updated_operands(op)
         holders = {buffer: n for n, x in enumerate(operands) if (buffer := self.as_temporary(self.read(x)))}
         for position, var in enumerate(results):
@@ -380,11 +380,11 @@ class _Lowering(Emitter):
 
     def check_bounds(self, op: BoundsCheck, x: LazyArray) -> LazyArray:
         if not x.shape:
-            value = self.pinned_scalar(x)
+            value = self.store_private_scalar(x)
             self.steps.append(BoundsCheckStep(value, value, op))
             return LazyArray(load(value), ())
         extremes = [self.reduce(x, range(len(x.shape)), combine) for combine in ("minimum", "maximum")]
-        least, greatest = (self.pinned_scalar(self.reshape(x, ())) for x in extremes)
+        least, greatest = (self.store_private_scalar(self.reshape(x, ())) for x in extremes)
         self.steps.append(BoundsCheckStep(least, greatest, op))
         return x
 

@@ -14,7 +14,7 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from wengert.core.sizes.bounded import demand_equal, must_be_stretched
+from wengert.core.sizes.bounded import broadcasts_as_one, demand_equal
 from wengert.core.sizes.numbers import (
     Size,
     exact_quotient,
@@ -135,9 +135,9 @@ def _fits(size: int, target: int, caller: str) -> bool:
     """Return whether `size` equals `target` or 1. A bounded size may be assumed equal, as in `demand_equal`."""
     if type(size) is int and type(target) is int:
         return size in (target, 1)
-    if must_be_stretched(target, size):
+    if broadcasts_as_one(target, size):
         return False
-    return (not must_be_stretched(size, target) and demand_equal(size, target, caller)) or demand_equal(size, 1, caller)
+    return (not broadcasts_as_one(size, target) and demand_equal(size, target, caller)) or demand_equal(size, 1, caller)
 
 
 def broadcasts_to(shape: Shape, target: Shape, caller: str = "broadcast") -> bool:

@@ -30,7 +30,7 @@ from wengert.ops import elementwise as ew
 from wengert.ops.gathering import BoundsCheck, SizeCheck, saturated_int64
 from wengert.ops.pointwise import where
 from wengert.ops.size_values import BoundedSize, SizeValue
-from wengert.ops.traced_slices import BodyStager, Integer, body_of
+from wengert.ops.traced_slices import BodyStager, Integer, body_stager_of
 
 _MAX_CAPACITY = 2**31  # Memory is planned for the capacity, so a looser bound than this is of no use.
 
@@ -85,7 +85,7 @@ class BodyInterpreter(GuardingInterpreter, BodyStager):
 
     def _limit(self, x: Integer | None, default: int) -> int:
         """Return the formula of `x`, or `default` if `x` is unknown or its arithmetic may wrap around."""
-        if x is None or not (isinstance(x, int) or body_of(x)):
+        if x is None or not (isinstance(x, int) or body_stager_of(x)):
             return default
         formula = self.formula_of(x)
         return formula if self._fits(formula, int64) else default

@@ -151,7 +151,7 @@ class Recorder(Interpreter):
             result = bind(op, (x,) if y is None else (x, y))
         saved = NO_VALUES
         # The positions of the values that the vjp needs depend on which of the arguments have nodes.
-        reads = op.reads_by_tracked[x_node is not None][y_node is not None]
+        reads = op.saved_positions_by_needs_grad[x_node is not None][y_node is not None]
         if reads:
             saved_x = x if 0 in reads else UNSAVED
             saved_y = y if y is not None and 1 in reads else UNSAVED

@@ -27,7 +27,7 @@ from wengert.tensors.functionalization import Commit
 from wengert.tensors.restorable import FirstReleaseState, Mismatch, Restorable, Snapshot, as_state, require_names
 from wengert.tensors.tensor import Tensor
 from wengert.tensors.variable import Variable
-from wengert.transforms.jit import control_plan
+from wengert.transforms.jit import autograph_state
 from wengert.transforms.jit.bindings import Guarded
 from wengert.utils.habit_hooks import add_call_advice, explains_foreign_attributes
 from wengert.utils.source_info import warn
@@ -126,7 +126,7 @@ class Module(ModuleBase, Restorable):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         try:
-            convert = control_plan.current.converter  # Under `autograph`, this converts Python's control flow.
+            convert = autograph_state.current.converter  # Under `autograph`, this converts Python's control flow.
             return (self.forward if convert is None else convert(self.forward))(*args, **kwargs)
         except LayerError as error:
             error.set_path_from(self)

@@ -125,7 +125,7 @@ def nanmin(
     return cast_for_out(_extremum(a, False, axis, keepdims, initial, where, "nanmin"), out, "nanmin")
 
 
-def _searchable(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Tensor:
+def _without_nan_for_search(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Tensor:
     """Return `a` with each NaN replaced by -inf for `argmax`, or inf for `argmin`. Raise if a slice is all NaN."""
     x = as_array(a, caller).detach()
     has_only_nan = ew.isnan(x).all(reductions.reduction_axes(x, axis, caller))
@@ -136,13 +136,13 @@ def _searchable(a: ArrayLike, is_max: bool, axis: int | None, caller: str) -> Te
 @numpy_function
 def nanargmax(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
     """Return the `argmax` of the elements that are not NaN. Raise `ValueError` if all elements are NaN."""
-    return reductions.argmax(_searchable(a, True, axis, "nanargmax"), axis, keepdims=keepdims)
+    return reductions.argmax(_without_nan_for_search(a, True, axis, "nanargmax"), axis, keepdims=keepdims)
 
 
 @numpy_function
 def nanargmin(a: ArrayLike, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Tensor:
     """Return the `argmin` of the elements that are not NaN. Raise `ValueError` if all elements are NaN."""
-    return reductions.argmin(_searchable(a, False, axis, "nanargmin"), axis, keepdims=keepdims)
+    return reductions.argmin(_without_nan_for_search(a, False, axis, "nanargmin"), axis, keepdims=keepdims)
 
 
 def _check_can_hold_nan(x: Tensor, dtype: DTypeLike | None, out: Out, caller: str) -> None:

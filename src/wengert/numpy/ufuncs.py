@@ -22,7 +22,7 @@ from wengert.core.shapes import Ints, as_axes, broadcast_shapes
 from wengert.core.sizes.numbers import is_bounded
 from wengert.numpy import scans
 from wengert.numpy.arguments import NO_VALUE, Casting, NoValue, as_array, as_indices, check_cast
-from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, only_out, write_out
+from wengert.numpy.wrapping import as_numpy_result, as_target, in_numpy_mode, numpy_function, unwrap_out, write_out
 from wengert.tensors.methods import Order, Out
 from wengert.tensors.numpy_tensor import (
     NumPyTensor,
@@ -385,7 +385,7 @@ def _reduction_dtype(model: np.ufunc, dtype: DType, requested: DType | None, out
 
 
 def _dtype_of(out: Out, caller: str) -> DType | None:
-    return None if out is None else as_target(only_out(out), caller, "out").dtype
+    return None if out is None else as_target(unwrap_out(out), caller, "out").dtype
 
 
 def _for_out(result: Tensor, out: Out, caller: str) -> Tensor:
@@ -397,7 +397,7 @@ def masked_result(result: Tensor, out: object, where: ArrayLike, casting: Castin
     """Return what a ufunc stores in `out`: `result`, cast and broadcast, and the old values where `where` is false."""
     previous: ArrayLike = False
     if out is not None:
-        previous = as_target(only_out(out), caller, "out")
+        previous = as_target(unwrap_out(out), caller, "out")
         check_cast(result.dtype, previous.dtype, casting, caller)
         shape = broadcast_shapes(caller, result.shape, previous.shape)
         result = shaping.broadcast_to(as_array(result, caller, previous.dtype), shape)

@@ -41,7 +41,7 @@ def numpy_function(f: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         result = in_numpy_mode(f, args, kwargs)
         out = args[out_position] if out_position is not None and out_position < len(args) else kwargs.get("out")
-        if only_out(out) is None:
+        if unwrap_out(out) is None:
             return as_numpy_result(result)
         casting = cast("Casting", kwargs.get("casting", "same_kind"))
         return cast("T", write_out(result, out, f.__name__, casting))
@@ -100,14 +100,14 @@ def as_target(x: object, caller: str, argument: str) -> Tensor | np.ndarray:
     return x
 
 
-def only_out(out: object) -> object:
+def unwrap_out(out: object) -> object:
     """Return the array that `out` names. NumPy accepts both `out=x` and `out=(x,)`."""
     return out[0] if isinstance(out, tuple) and len(out) == 1 else out
 
 
 def write_out(result: object, out: object, caller: str, casting: Casting = "same_kind") -> Tensor | np.ndarray:
     """Store `result` in the array `out`, and return `out`. Gradients flow through the write."""
-    target, source = as_target(only_out(out), caller, "out"), as_array(result, caller)
+    target, source = as_target(unwrap_out(out), caller, "out"), as_array(result, caller)
     if source.shape != target.shape:
         raise ValueError(f"{caller}: the result has shape {source.shape}, but out has shape {target.shape}")
     check_cast(source.dtype, target.dtype, casting, caller)

@@ -25,7 +25,7 @@ from wengert.ops.ordering import Iota
 from wengert.ops.pointwise import cast, scalar_value, where
 from wengert.ops.shaping import inverse_permutation, moveaxis_permutation, reshape, transpose
 from wengert.ops.slicing import Window, full_window, slice_axis, to_numpy_index, window_shape
-from wengert.ops.traced_slices import BodyStager, body_of, traced_slice
+from wengert.ops.traced_slices import BodyStager, body_stager_of, traced_slice
 
 UndoLog = list[Callable[[], object]]  # For each write in place, a function that restores the old elements.
 
@@ -249,7 +249,7 @@ def size_from_data(x: Value, caller: str, remedy: str = "use wg.where instead", 
     *bounded size*, which is a symbol whose value may differ in each step.
     """
     try:
-        if limit is not None and (body := body_of(x)) is not None:
+        if limit is not None and (body := body_stager_of(x)) is not None:
             return body.size_at_most(x, limit)
         return as_size(x)
     except TypeError as error:
@@ -290,7 +290,7 @@ def true_positions(mask: Value, caller: str) -> list[Value]:
     flat_indices = slice_axis(flat_indices, 0, 0, count)
     axes = zip(row_major_strides(mask.shape), mask.shape, strict=True)
     indices = [flat_indices] if mask.ndim == 1 else [remainder(floor_divide(flat_indices, s), n) for s, n in axes]
-    if (body := body_of(mask)) is not None:
+    if (body := body_stager_of(mask)) is not None:
         body.note_mask(mask, total, indices)
     return indices
 
@@ -388,7 +388,7 @@ def _slice_bound(bound: object) -> int | Value | None:
     """Return the start or the stop of a slice. In the body of a loop or a branch, a traced one stays traced."""
     if isinstance(staging.level, BodyStager) and (read := getattr(bound, "_as_slice_bound", None)) is not None:
         value: int | Value = read()
-        return value if isinstance(value, int) or body_of(value) else as_size(value)
+        return value if isinstance(value, int) or body_stager_of(value) else as_size(value)
     return _static_bound(bound)
 
 
@@ -417,7 +417,7 @@ def _is_checked_later(index: int, size: int) -> bool:
 
 def _checked_position(index: int | Value, shape: Shape, axis: int) -> Value:
     """Return the scalar `index` as a position from the start of the axis."""
-    body = None if isinstance(index, int) else body_of(index)
+    body = None if isinstance(index, int) else body_stager_of(index)
     if body is not None and not isinstance(index, int) and body.sizes.proves_order(0, body.formula_of(index)):
         return check_bounds(index, 0, shape[axis] - 1, IndexError, _OUT_OF_RANGE, axis, shape)
     position = _checked_indices(index, shape, axis)

@@ -120,7 +120,7 @@ class Elementwise(Op):
         self.differentiable_arity = len(partials) if type(self) is Elementwise and all(partials) else 0
         # The positions of the values that the rules read, indexed by whether `x` and whether `y` is differentiated.
         x_reads, y_reads = (frozenset(self._reads.get(index, ())) for index in range(2))
-        self.reads_by_tracked = ((frozenset[int](), y_reads), (x_reads, x_reads | y_reads))
+        self.saved_positions_by_needs_grad = ((frozenset[int](), y_reads), (x_reads, x_reads | y_reads))
         # The fast path of `vjp`: each rule that reads at most one value, with that value's position.
         self._simple_rules: list[tuple[Callable[..., Value], int | None] | None] = [None] * len(partials)
         for index, rule in enumerate(partials):

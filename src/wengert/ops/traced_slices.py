@@ -52,7 +52,7 @@ class BodyStager(Stager):
         raise NotImplementedError
 
 
-def body_of(x: Value) -> BodyStager | None:
+def body_stager_of(x: Value) -> BodyStager | None:
     """Return the body that is being traced, if `x` is one of its values and is not batched."""
     body, x = staging.level, unwrapped(x)
     return (

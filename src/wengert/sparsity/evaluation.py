@@ -116,9 +116,9 @@ class JacobianEvaluator:
             linear = trace_to_program(partial(_vjp, self.f), [*self.input_types, self.y_type])
             has_forward_mode = False
         # The pattern may rely on the values of a `KnownArray`: on its zeros, or on its elements as indices. It avoids
-        # relying on a float or complex input (`is_parameter`), because such inputs tend to change between calls.
+        # relying on a float or complex input, because such inputs tend to change between calls.
         known: list[AbstractValue] = [
-            KnownArray(x, frozenset([n]), is_parameter=x.dtype.kind in "fc") for n, x in enumerate(arrays)
+            KnownArray(x, frozenset([n]), depends_on_float_input=x.dtype.kind in "fc") for n, x in enumerate(arrays)
         ]
         args = [None, *known[1:], None]  # The pattern must hold for any first input and any seed.
         is_linear = [*[False] * len(arrays), True]

@@ -63,13 +63,13 @@ class KnownArray:
     Attributes:
         array: The value.
         inputs: The positions of the program's inputs that the array was computed from.
-        is_parameter: Whether any of those inputs is a float. Floats tend to change between calls, so the pattern avoids
-            relying on such an array.
+        depends_on_float_input: Whether any of those inputs is a float. Floats tend to change between calls, so the
+            pattern avoids relying on such an array.
     """
 
     array: np.ndarray
     inputs: frozenset[int] = frozenset()
-    is_parameter: bool = False
+    depends_on_float_input: bool = False
 
 
 # What is known about a variable: an array of graph nodes if it is linear in the tangent, a `KnownArray` if it is
@@ -157,8 +157,11 @@ class PatternFinder:
             # A range check may fail here, in a branch that is never taken when the function runs.
             with suppress(IndexError, ValueError, OverflowError):
                 inputs = frozenset().union(*[x.inputs for x in known])
-                is_parameter = any(x.is_parameter for x in known)
-                return [KnownArray(np.asarray(y), inputs, is_parameter) for y in apply_op(op, [x.array for x in known])]
+                depends_on_float_input = any(x.depends_on_float_input for x in known)
+                return [
+                    KnownArray(np.asarray(y), inputs, depends_on_float_input)
+                    for y in apply_op(op, [x.array for x in known])
+                ]
         if not _linear_args(args):
             return [None] * len(result_types)
         if isinstance(op, Op):  # An `Op` has one result, and a `MultiOp` has several.
@@ -170,7 +173,7 @@ class PatternFinder:
             case Loop():
                 return self._loop(op, args)
             case Branch():
-                is_index_known = isinstance(args[0], KnownArray) and not args[0].is_parameter
+                is_index_known = isinstance(args[0], KnownArray) and not args[0].depends_on_float_input
                 index = self._rely_on(args[0]) if is_index_known else None
                 branches = op.programs if index is None else [op.programs[int(index)]]
                 candidates = zip(*[self.run(branch, args[1:]) for branch in branches], strict=True)
@@ -248,9 +251,9 @@ class PatternFinder:
     ) -> AbstractValue:
         """Return the union of the operands, without the elements that a known mask or a known factor of 0 removes."""
         mask = args[0]
-        if op is where and isinstance(mask, KnownArray) and not mask.is_parameter:
+        if op is where and isinstance(mask, KnownArray) and not mask.depends_on_float_input:
             return np.broadcast_to(np.where(np.asarray(self._rely_on(mask)), nodes[1], nodes[2]), shape)
-        constants = [x for x in args if isinstance(x, KnownArray) and not x.is_parameter]
+        constants = [x for x in args if isinstance(x, KnownArray) and not x.depends_on_float_input]
         if op is ew.multiply and constants and not constants[0].array.all():
             is_nonzero = np.asarray(self._rely_on(constants[0])) != 0
             return np.broadcast_to(np.where(is_nonzero, _linear_args(args)[0], ZERO), shape)
@@ -312,7 +315,7 @@ class PatternFinder:
     def _loop(self, op: Loop, args: list[AbstractValue]) -> list[AbstractValue]:
         """Return the abstract results of a while loop, whose first carry is its condition."""
         # Unroll the loop for as long as its condition is known.
-        while isinstance(args[0], KnownArray) and not args[0].is_parameter:
+        while isinstance(args[0], KnownArray) and not args[0].depends_on_float_input:
             if not self._rely_on(args[0]):
                 return args[: op.num_carry]
             args = [*self.run(op.body, args), *args[op.num_carry :]]
@@ -365,7 +368,7 @@ def _split_nodes(nodes: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]
 
 def _index_first_axis(x: AbstractValue, n: int) -> AbstractValue:
     if isinstance(x, KnownArray):
-        return KnownArray(x.array[n, ...], x.inputs, x.is_parameter)
+        return KnownArray(x.array[n, ...], x.inputs, x.depends_on_float_input)
     return None if x is None else x[n, ...]
 
 

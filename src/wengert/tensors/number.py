@@ -18,7 +18,7 @@ from wengert.interpreters.bounded_sizes import BodyInterpreter
 from wengert.ops import elementwise as ew
 from wengert.ops.gathering import check_bounds, raise_if_any
 from wengert.ops.pointwise import Elementwise, cast
-from wengert.ops.traced_slices import body_of
+from wengert.ops.traced_slices import body_stager_of
 from wengert.ops.views import ViewOp
 from wengert.tensors import operands
 from wengert.tensors.cell import Cell
@@ -134,7 +134,7 @@ def declare_counter_range(x: Tensor, start: object, stop: object, step: object =
     A `start` or `stop` that is a mutable tensor counts as unknown, because the body might write to it.
     """
     read = thread_state.frame.read
-    if type(step) is int and isinstance(body := body_of(value := read(x)), BodyInterpreter):
+    if type(step) is int and isinstance(body := body_stager_of(value := read(x)), BodyInterpreter):
         ends = [read(n) if isinstance(n, TracedNumber) else n if isinstance(n, int) else None for n in (start, stop)]
         body.declare_range(value, ends[0], ends[1], step)
 

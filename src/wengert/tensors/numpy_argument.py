@@ -10,7 +10,7 @@ from wengert.tensors.cell import Cell, FrameTag, ReshapeView
 from wengert.tensors.frames import thread_state
 from wengert.tensors.numpy_tensor import NumPyScalar, NumPyTensor, plain_class_of
 from wengert.tensors.tensor import Tensor
-from wengert.utils.packages import is_library, module_testing_class
+from wengert.utils.packages import is_library, isinstance_caller_module
 
 
 class NumpyArgument(Tensor):
@@ -25,7 +25,7 @@ class NumpyArgument(Tensor):
 
     def __getattribute__(self, name: str) -> object:
         """`isinstance` reads `__class__` if the real class does not match. Only user code gets the NumPy class."""
-        if name == "__class__" and not is_library(module_testing_class(sys._getframe(1))):
+        if name == "__class__" and not is_library(isinstance_caller_module(sys._getframe(1))):
             return self._numpy_class
         return super().__getattribute__(name)
 

@@ -33,18 +33,18 @@ def is_contiguous(x: Cell) -> bool:
     """Return whether NumPy would keep the elements of `x` next to each other, in row-major order."""
     if type(x._tag) is not ViewInfo:
         return True
-    shape, size = _typical((x.shape, x.size))
+    shape, size = _with_typical_sizes((x.shape, x.size))
     return size < 2 or _merged_axes(shape, _strides_of(x)) == [(size, 1)]
 
 
 def can_reshape_without_copy(x: Cell, shape: Shape) -> bool:
     if type(x._tag) is not ViewInfo:
         return True
-    old_shape, new_shape = _typical((x.shape, shape))
+    old_shape, new_shape = _with_typical_sizes((x.shape, shape))
     return math.prod(old_shape) < 2 or _reshaped(old_shape, _strides_of(x), new_shape) is not None
 
 
-def _typical(x: T) -> T:
+def _with_typical_sizes(x: T) -> T:
     """Replace each bounded size in `x` by a typical value: one less than its upper bound.
 
     A bounded size is computed inside a staged loop or branch, as the length of `a[:i]` is. In most steps of a loop,
@@ -61,8 +61,8 @@ def _strides_of(x: Cell) -> Strides:
     while isinstance(view_info := x._tag, ViewInfo):
         steps.append((view_info.op, view_info.base.shape, x.shape))
         x = view_info.base
-    strides = _row_major(_typical(x.shape))
-    for op, old_shape, new_shape in reversed(_typical(steps)):
+    strides = _row_major(_with_typical_sizes(x.shape))
+    for op, old_shape, new_shape in reversed(_with_typical_sizes(steps)):
         viewed = _apply(op, old_shape, strides)
         # Any other view, such as a diagonal or a broadcast, gets gaps along each axis, so that no two axes merge.
         strides = _row_major((*[size + 1 for size in new_shape], 2))[:-1] if viewed is None else viewed

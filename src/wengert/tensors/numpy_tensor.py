@@ -28,7 +28,7 @@ from wengert.tensors.numpy_layout import can_reshape_without_copy, is_contiguous
 from wengert.tensors.operands import ArrayLike, to_value
 from wengert.tensors.placement import common_device, place
 from wengert.tensors.tensor import NOT_IMPLEMENTED, Tensor, binary, unary, wrap
-from wengert.utils.packages import is_standard_or_ours, module_testing_class, package_of
+from wengert.utils.packages import is_standard_or_ours, isinstance_caller_module, package_of
 
 # NumPy describes an operand by its dtype, or by its type if it is a Python int, float or complex.
 OperandType = DType | type
@@ -116,7 +116,7 @@ class NumPyTensor(Tensor):
 
 def _apparent_class(x: NumPyScalar) -> type:
     """Make `isinstance(x, float)` and `isinstance(x, np.integer)` answer as for NumPy's scalars."""
-    module = module_testing_class(sys._getframe(1))
+    module = isinstance_caller_module(sys._getframe(1))
     # NumPy, the standard library and wengert get the real class, or they would go on to treat the tensor as a number.
     needs_real_class = is_standard_or_ours(module) or package_of(module) == "numpy"
     return NumPyScalar if needs_real_class else x._value.dtype.type

@@ -36,7 +36,7 @@ def is_small_eager_write(root: Cell, path: Sequence[tuple[Cell, ViewOp]], part: 
         is_eager(part)
         and is_small_part(part.size, root._value.size)
         and all(_selects_distinct_elements(op) for _, op in path)
-        and all(_can_skip(view) and id(view) not in watched for view, _ in path[:-1])
+        and all(_can_bypass_view(view) and id(view) not in watched for view, _ in path[:-1])
     )
 
 
@@ -53,7 +53,7 @@ def _selects_distinct_elements(op: ViewOp) -> bool:
     return bool(np.unique(positions).size == positions.size)
 
 
-def _can_skip(view: Cell) -> bool:
+def _can_bypass_view(view: Cell) -> bool:
     """Return whether a write through `view` can be recorded on the root alone, without a graph node for `view`.
 
     It cannot if the view was taken under `no_grad`, and so must stop gradients, or if the view's node has metadata,

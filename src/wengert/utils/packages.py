@@ -36,7 +36,7 @@ def module_of(frame: FrameType) -> str:
     return name
 
 
-def module_testing_class(frame: FrameType) -> str:
+def isinstance_caller_module(frame: FrameType) -> str:
     """Return the name of the module that has called `isinstance`. `frame` is the caller of the `__class__` lookup.
 
     For an abstract class, such as `numbers.Real`, `frame` belongs to `abc`, so the frame before it is used.

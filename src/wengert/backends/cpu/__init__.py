@@ -6,7 +6,7 @@
   `sorting` hold the kernels that are not loop nests. `mathlib` and `scalar_math` expand the elementary functions,
   and `builder` writes the LLVM text.
 - `calls` turns steps into calls of those kernels. `control_flow` renders each outermost loop or conditional as one
-  function, with the help of `nest_function` and `induction`.
+  function, with the help of `region_function` and `induction`.
 - `runtime` and `threads` run the compiled kernels, on memory from `allocator` and `tapes`.
 
 A *step* is one item of a plan, such as a kernel, a matrix product or a while loop. A *loop nest*, or *nest*, is a set

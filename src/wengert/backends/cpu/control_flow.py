@@ -20,7 +20,7 @@ from wengert.backends.cpu import gemm, render, schedule, tapes
 from wengert.backends.cpu.builder import INT, POINTER, Function, Register, StackSlot
 from wengert.backends.cpu.calls import GEMM_SCRATCH, CallPlanner, words_at
 from wengert.backends.cpu.induction import walks_through_array
-from wengert.backends.cpu.nest_function import NestFunction
+from wengert.backends.cpu.region_function import RegionFunction
 from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument
 from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import (
@@ -168,13 +168,13 @@ class ProgramContext(NamedTuple):
 
 def render_region(region: Region, name: str, context: ProgramContext) -> tuple[list[Function], list[Argument]]:
     """Return the LLVM functions for `region`, and the arguments of their entry point, the kernel `name`."""
-    nest = NestFunction(name, context.planner, context.locate)
+    nest = RegionFunction(name, context.planner, context.locate)
     _ControlFlowEmitter(nest, region, context).emit()
     return [nest.f, nest.entry_point()], nest.arguments
 
 
 class _ControlFlowEmitter:
-    """Emits a region into a `NestFunction`.
+    """Emits a region into a `RegionFunction`.
 
     Attributes:
         cursors: For each tape, the distance from the tape table to the top of the stack.
@@ -183,7 +183,7 @@ class _ControlFlowEmitter:
         unchecked_charges: The number of deductions from the fuel that were emitted with no check of the fuel yet.
     """
 
-    def __init__(self, nest: NestFunction, region: Region, context: ProgramContext) -> None:
+    def __init__(self, nest: RegionFunction, region: Region, context: ProgramContext) -> None:
         self.nest = nest
         self.f = f = nest.f
         self.region = region

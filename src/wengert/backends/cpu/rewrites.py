@@ -30,7 +30,7 @@ from wengert.ops.slicing import Slice, concat, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
 # The same limit for sizes that the running program computes. It is higher because Python must then plan each GEMM call.
-_MAX_UNPLANNED_PRODUCT = 1 << 19
+_MAX_TINY_BOUNDED_PRODUCT = 1 << 19
 _UNROLLED_TERM_COUNTS = (2, 3, 4)  # A reduction over this many terms is unrolled.
 _MIN_CHUNK_TERMS = 32  # A chunk of a split reduction has at least this many terms for each result.
 _MIN_PARALLEL_ITEMS = 16  # This many results, or indices of an axis, are enough to share out among threads.
@@ -77,7 +77,7 @@ def _is_thin(rows: int, depth: int, columns: int) -> bool:
     is_narrow = any(provably_at_most(size, 1) for size in (rows, depth, columns))
     work = rows * depth * columns
     if is_bounded(work):
-        return is_narrow or estimate(work) <= _MAX_UNPLANNED_PRODUCT
+        return is_narrow or estimate(work) <= _MAX_TINY_BOUNDED_PRODUCT
     return is_narrow or provably_at_most(work, _MAX_TINY_PRODUCT)
 
 

@@ -60,7 +60,7 @@ def element_cost(nest: LoopNest) -> int:
     return 2 + cost(nest.nodes)
 
 
-def _is_smaller(nest: LoopNest, iterations: int) -> bool:
+def _is_statically_smaller(nest: LoopNest, iterations: int) -> bool:
     """Return whether `nest.size < iterations`. A symbolic size counts as large, which does little harm if wrong."""
     return not is_symbolic(nest.shape) and nest.size < iterations
 
@@ -83,7 +83,7 @@ def vector_width(nest: LoopNest, target: Target) -> int:
 def _unroll_factor(nest: LoopNest) -> int:
     """Return the number of registers that a vector spans. Several registers hide the latency of each instruction."""
     nest_cost = cost(nest.nodes)
-    if _is_smaller(nest, _MIN_UNROLLED_ELEMENTS) or nest_cost > _MAX_UNROLLED_COST:
+    if _is_statically_smaller(nest, _MIN_UNROLLED_ELEMENTS) or nest_cost > _MAX_UNROLLED_COST:
         return 1
     if calls_library(nest) or _accesses_lanes_separately(nest):
         return 1
@@ -108,7 +108,7 @@ def is_long_column_reduction(nest: LoopNest) -> bool:
     has_bools = any(store.value.dtype.kind == "b" for store in nest.stores)
     if has_bools or rows <= MAX_SHORT_COLUMN_ROWS:
         return False
-    return estimate(nest.shape[-1]) >= _MIN_COLUMNS_PER_ROW and not _is_smaller(nest, LONG_REDUCTION)
+    return estimate(nest.shape[-1]) >= _MIN_COLUMNS_PER_ROW and not _is_statically_smaller(nest, LONG_REDUCTION)
 
 
 def is_memory_bound_row_reduction(nest: LoopNest) -> bool:
@@ -146,7 +146,7 @@ def streamed_writes(kernel: Kernel, target: Target) -> list[Access]:
     contiguous_writes = [
         (nest, access)
         for nest in kernel.nests
-        if not _is_smaller(nest, _CORE_CACHE_ELEMENTS) and not nest.reduced and not nest.is_ordered
+        if not _is_statically_smaller(nest, _CORE_CACHE_ELEMENTS) and not nest.reduced and not nest.is_ordered
         for access in nest.writes()
         if access.strides[-1] == 1 and access.buffer not in read_buffers and access.buffer not in kernel.locals
     ]

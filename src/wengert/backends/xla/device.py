@@ -10,7 +10,7 @@ import numpy as np
 
 from wengert.backends.xla import pjrt
 from wengert.backends.xla.executable import XLABuffer, XLAExecutable, buffer_of
-from wengert.backends.xla.host_fallback import StagedExecutable
+from wengert.backends.xla.host_fallback import PartitionedExecutable
 from wengert.backends.xla.render import expand_composites, find_host_op
 from wengert.core.devices import Device, DeviceArray
 from wengert.core.executable import Executable
@@ -59,7 +59,7 @@ class XLA(Accelerator):
         program = expand_composites(program)
         if find_host_op(program, replicated=False) is not None:
             # XLA cannot compile some op, such as a callback, so Python runs that op between compiled parts.
-            return StagedExecutable(self, program)
+            return PartitionedExecutable(self, program)
         return XLAExecutable(self, program, updates, (self._pjrt_device,))
 
     def _compile_for_mesh(self, mesh: Device, program: Program, updates: Mapping[int, int]) -> Executable | None:

@@ -34,7 +34,7 @@ from wengert.ops.size_values import BoundedSize
 _MAX_CACHED_SIZES = 1024
 
 
-class StagedExecutable(Executable):
+class PartitionedExecutable(Executable):
     """Runs the stages of a program in order. The memory of a donated input is never reused."""
 
     def __init__(self, device: Accelerator, program: Program) -> None:

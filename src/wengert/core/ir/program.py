@@ -16,7 +16,7 @@ from wengert.core.ir.analysis import Dataflow, dead_after
 from wengert.core.op import MultiOp, Op, SizeBinding
 from wengert.core.sizes.numbers import bounds, from_symbol
 from wengert.core.sizes.polynomials import Symbol
-from wengert.core.sizes.substitution import SizeMap, map_sizes, sparing, substitute_sizes, symbols_of
+from wengert.core.sizes.substitution import SizeMap, except_symbols, map_sizes, substitute_sizes, symbols_of
 from wengert.core.values import ArrayType, Tracer, Value, type_of
 from wengert.utils.locks import CachedProperty
 from wengert.utils.source_info import SourceLocation
@@ -168,7 +168,7 @@ class Program:
     def map_sizes(self, replace: SizeMap) -> Program:
         """Return the program with `replace` applied to each symbolic size, but not to the symbols that it binds."""
         if self._bindings:
-            replace = sparing(self._bindings, replace)
+            replace = except_symbols(self._bindings, replace)
         new_vars: dict[Atom, Var] = {}
 
         def define(var: Var) -> Var:

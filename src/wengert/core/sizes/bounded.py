@@ -145,7 +145,7 @@ def demand_equal(a: int, b: int, caller: str) -> bool:
     return a == b
 
 
-def must_be_stretched(size: int, target: int) -> bool:
+def broadcasts_as_one(size: int, target: int) -> bool:
     """Return whether a bounded `size` should be taken to be 1 when it is broadcast with `target`.
 
     A broadcast needs `size == target` or `size == 1`, and the same case must hold in every step. The second case is

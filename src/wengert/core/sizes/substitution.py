@@ -49,7 +49,7 @@ def _map_sizes(x: object, replace: SizeMap) -> object:
     return x
 
 
-def sparing(symbols: Collection[Symbol], replace: SizeMap) -> SizeMap:
+def except_symbols(symbols: Collection[Symbol], replace: SizeMap) -> SizeMap:
     """Return a map that acts as `replace` does, except that it leaves `symbols` as they are."""
 
     def replace_others(number: T) -> T:

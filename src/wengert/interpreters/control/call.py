@@ -48,7 +48,7 @@ class Call(MultiOp):
         num_visible: How many of the leading results reach the user, by default all. The others are residuals.
         updates: Maps the position of an output to the position of the input that it will replace.
         label: The name under which graphs, profiles and messages show the call.
-        symbols: The program's symbolic sizes. If there are any, give them values with `at` before applying the call.
+        symbols: The program's symbolic sizes. If there are any, set them with `with_sizes` before applying the call.
 
     Attributes:
         generic_program: The program with its symbols.
@@ -70,7 +70,7 @@ class Call(MultiOp):
         self.symbols = symbols
         self.sizes: tuple[int, ...] = ()
         self.has_effects = program.has_effects
-        self._shared: dict[Hashable, object] = {}  # What has been derived for all sizes. `at` does not copy this dict.
+        self._shared: dict[Hashable, object] = {}  # What has been derived for all sizes. `with_sizes` shares this dict.
         self._cache: dict[Hashable, object] = {}  # What has been derived for `sizes`.
 
     @property
@@ -81,7 +81,7 @@ class Call(MultiOp):
         """Return the values of this call's symbols."""
         return cast("tuple[int, ...]", tuple(map(values.__getitem__, self.symbols)))
 
-    def at(self, sizes: tuple[int, ...]) -> Call:
+    def with_sizes(self, sizes: tuple[int, ...]) -> Call:
         """Return the call in which the symbols have these values."""
         if not self.symbols:
             return self
@@ -200,7 +200,9 @@ class Call(MultiOp):
             return [(self._with_program(stage, 0), results) for stage, results in stages] if len(stages) > 1 else []
 
         stages = _cached(self._shared, "stages", split)
-        equations = [Equation(call.at(self.sizes), call.generic_program.inputs, results) for call, results in stages]
+        equations = [
+            Equation(call.with_sizes(self.sizes), call.generic_program.inputs, results) for call, results in stages
+        ]
         return Program(program.inputs, tuple(equations), program.outputs).replay if stages else None
 
     def _transformed(
@@ -221,7 +223,7 @@ class Call(MultiOp):
             for variant in list(variants):
                 if (values := variant.values_for(self.sizes)) is not None:
                     call, details = variant.result
-                    return call and call.at(call.sizes_in(values)), details
+                    return call and call.with_sizes(call.sizes_in(values)), details
             (program, details), symbols, guards = trace_variant(
                 transform, self.generic_program, self.symbols, self.sizes
             )

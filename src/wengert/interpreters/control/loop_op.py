@@ -69,7 +69,7 @@ class LoopOp(ControlFlowOp):
     def nonzero_results(self, in_nonzero: Sequence[bool]) -> list[bool]:
         return propagate_nonzero(self.body, in_nonzero, self.num_carry)[1]
 
-    def needs_tape(self) -> bool:
+    def uses_loop_vjp(self) -> bool:
         """Return whether the backward pass should be a `LoopVJP`, instead of the pullback of `linearize_by_steps`."""
         return self.allows_tape()
 
@@ -91,7 +91,7 @@ class LoopOp(ControlFlowOp):
         raise NotImplementedError
 
     def linearize(self, args: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Sequence[bool], Pullback]:
-        if self.needs_tape():
+        if self.uses_loop_vjp():
             results, pullback = self(*args), partial(self._apply_vjp, list(args), tuple(wanted))
             return results, self.nonzero_results(wanted), pullback
         results, by_steps = self.linearize_by_steps(args, wanted)

@@ -75,7 +75,7 @@ class Scan(LoopOp):
     def is_short(self, args: Sequence[np.ndarray]) -> bool:
         return self.length <= MAX_EAGER_STEPS and not self.has_inner_loop()
 
-    def needs_tape(self) -> bool:
+    def uses_loop_vjp(self) -> bool:
         """Return True only if a step indexes an array or has a loop. Otherwise, saving each carry is cheap enough."""
         is_indexing_or_loop = (isinstance(op, _INDEXING_OPS | LoopOp) for op in walk_ops(self.body))
         return self.allows_tape() and any(is_indexing_or_loop)

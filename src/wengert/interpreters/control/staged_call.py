@@ -122,7 +122,7 @@ class DynamicProgram:
             return None
         if self.computed_sizes:
             return StagedCall(self, values)
-        return self.last_stage.call.at(self.last_stage.call.sizes_in(values))
+        return self.last_stage.call.with_sizes(self.last_stage.call.sizes_in(values))
 
 
 def _group_by_stage(equations: Sequence[Equation]) -> tuple[list[list[Equation]], list[Equation]]:

@@ -1,6 +1,6 @@
 """Tries to stage a loop or an `if` statement by tracing its blocks. An attempt that fails changes nothing.
 
-A *site* identifies a statement in the user's code. `plan` is the `ControlPlan`, which records what earlier attempts
+A *site* identifies a statement in the user's code. `state` is the `AutographState`, which records what earlier attempts
 found out about each statement. A *template* is the value of a variable with a `Slot` in place of each tensor or number
 that the staged op computes (see `variables.py`).
 """
@@ -36,7 +36,7 @@ from wengert.transforms.autograph.variables import (
 )
 from wengert.transforms.bodies import State, TracedBody, has_aliased_write
 from wengert.transforms.jit import reports
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.packages import is_library, module_of
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def can_guard(x: Tensor) -> bool:
 
 def require_python(reason: str) -> None:
     """Raise if the running code is inside statements that are being staged, so that Python runs them instead."""
-    if current_plan().staging:
+    if current_state().staging:
         raise UnstageableError(reason)
 
 
@@ -93,7 +93,7 @@ class Attempt:
     def __init__(self, variables: Variables, blocks: Sequence[Callable[..., object]]) -> None:
         self.variables, self.site, self._blocks = variables, variables.site, blocks
         self.recomputes_views = False
-        self._plan = current_plan()
+        self._state = current_state()
         self._saved = variables.values()
 
     def run(self, stage: Callable[[Attempt], Commit[T]], is_optional: bool = False) -> Commit[T] | None:
@@ -101,17 +101,17 @@ class Attempt:
 
         `is_optional` says that Python could run the statement without reading a traced value.
         """
-        plan, site = self._plan, self.site
+        state, site = self._state, self.site
         # Count failures separately by the types of the variables and by the depth of staged statements around this one.
         # Staging may fail for some types and work for others, or work once an outer loop's counter is not traced.
-        key = site, len(plan.staging), is_optional, *map(type, self.values_in_reach())
-        failures, reason = plan.failures.get(key, (0, None))
-        if plan.open_tries:
+        key = site, len(state.staging), is_optional, *map(type, self.values_in_reach())
+        failures, reason = state.failures.get(key, (0, None))
+        if state.open_tries:
             reason = "it is inside a `try` or `with` statement, which could not catch the errors of compiled code"
-        elif plan.unrolling_reason or site in plan.python_only:
-            reason = plan.unrolling_reason or plan.python_only[site]
+        elif state.unrolling_reason or site in state.python_only:
+            reason = state.unrolling_reason or state.python_only[site]
         elif failures < MAX_FAILURES:
-            earlier_reasons = dict(plan.reasons)
+            earlier_reasons = dict(state.reasons)
             try:
                 commit = self._run_until_settled(stage)
             except NotWorthStagingError:
@@ -119,12 +119,12 @@ class Attempt:
             except Exception as error:
                 failures, reason = failures + 1, _describe_failure(error)
             else:
-                plan.failures.pop(key, None)
-                plan.has_staged = True
+                state.failures.pop(key, None)
+                state.has_staged = True
                 return commit
-            plan.failures[key], plan.reasons = (failures, reason), earlier_reasons
+            state.failures[key], state.reasons = (failures, reason), earlier_reasons
         if reason is not None:
-            plan.reasons[site] = reason
+            state.reasons[site] = reason
         return None
 
     def values_in_reach(self) -> list[object]:
@@ -134,11 +134,11 @@ class Attempt:
 
     def _run_until_settled(self, stage: Callable[[Attempt], Commit[T]]) -> Commit[T]:
         """Call `stage`, and retry after each problem with aliases that recomputing views or staging less can avoid."""
-        plan = self._plan
-        if self.site in plan.staging:
+        state = self._state
+        if self.site in state.staging:
             raise UnstageableError("it is recursive")
         self.python_state = PythonState(self._blocks)
-        plan.staging.append(self.site)
+        state.staging.append(self.site)
         try:
             while True:
                 try:
@@ -148,13 +148,13 @@ class Attempt:
                 except AliasConflict as conflict:
                     # The same conflict again means that its statement ran before this one, so a retry here cannot help.
                     # An enclosing attempt, or the whole trace, has to start over.
-                    if conflict.statement in plan.python_only:
+                    if conflict.statement in state.python_only:
                         raise
-                    plan.note_alias_conflict(conflict)
+                    state.note_alias_conflict(conflict)
                     if conflict.statement is self.site:
-                        raise UnstageableError(plan.python_only[self.site]) from None
+                        raise UnstageableError(state.python_only[self.site]) from None
         finally:
-            plan.staging.pop()
+            state.staging.pop()
 
     def roll_back(self) -> str | None:
         """Restore the variables and the Python objects. Return a description of a change to an object, or None."""
@@ -171,13 +171,12 @@ def _describe_failure(error: Exception) -> str:
         return str(error)
     description = reports.describe_error(error)
     if isinstance(error, TypeError) and str(error).startswith(f"inside {CALLER} "):
-        return (
-            f"{description.partition(' raises ')[0]} needs a traced value, such as the counter, in Python{_code(error)}"
-        )
+        line = description.partition(" raises ")[0]
+        return f"{line} needs a traced value, such as the counter, in Python{_quote_user_expression(error)}"
     return description
 
 
-def _code(error: Exception) -> str:
+def _quote_user_expression(error: Exception) -> str:
     """Quote the innermost of the user's expressions that `error` came through."""
     frames = zip(traceback.walk_tb(error.__traceback__), traceback.extract_tb(error.__traceback__), strict=True)
     places = [place for (frame, _), place in frames if not is_library(module_of(frame))]
@@ -216,7 +215,7 @@ class TracedBlock:
 
     def _trace(self, arguments: list[Tensor]) -> list[Tensor]:
         frame, old_values = thread_state.frame, [x._value for x in arguments]
-        cast("GuardingInterpreter", frame.level).on_check = current_plan().note_check
+        cast("GuardingInterpreter", frame.level).on_check = current_state().note_check
         # A block without arguments is a branch. It runs once, so it may leave an outside cell outdated. A loop must
         # not, because its next step would use the cell again.
         if not arguments:

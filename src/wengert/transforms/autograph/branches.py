@@ -47,7 +47,7 @@ from wengert.transforms.autograph.variables import (
     walk,
 )
 from wengert.transforms.bodies import StateLayout
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.source_info import user_line
 
 T = TypeVar("T")
@@ -74,8 +74,8 @@ def read_condition(site: Hashable, condition: Condition) -> bool:
     try:
         return bool(condition)
     except Exception as error:
-        if (reason := current_plan().reasons.get(site)) is not None:
-            if current_plan().staging:
+        if (reason := current_state().reasons.get(site)) is not None:
+            if current_state().staging:
                 raise UnstageableError(f"{site} inside it cannot be compiled, because {reason}") from None
             error.add_note(f"autograph: {site} cannot be compiled, because {reason}")
         raise
@@ -110,7 +110,7 @@ def _stage(attempt: Attempt, condition: Tensor, blocks: tuple[Block, Block]) -> 
         try:
             traced.append(TracedBlock(attempt, partial(run, block), []))
         except Exception as error:
-            if error is not current_plan().raised:
+            if error is not current_state().raised:
                 raise
             return _replace_by_check(error, cast("Tensor", is_taken), other)
     first, second = traced
@@ -184,7 +184,7 @@ def _replace_by_check(error: Exception, is_taken: Tensor, other_block: Block) ->
     def commit() -> object:
         message = "".join(error.args).replace("{", "{{").replace("}", "}}")
         check = BoundsCheck(0, 0, type(error), message)
-        current_plan().note_check(check)
+        current_state().note_check(check)
         check(pointwise.cast(thread_state.frame.read(is_taken), int64))
         return other_block()
 
@@ -213,18 +213,18 @@ def link_aliases(
 def select(condition: Condition, a: T, b: T) -> T:
     """Return `a if condition else b`, for operands that have been computed already."""
     if not isinstance(condition, bool) and slot_for(a) is not None and slot_for(b) is not None:
-        plan, statement = current_plan(), f"the choice at {user_line()}"
+        state, statement = current_state(), f"the choice at {user_line()}"
         try:
             slots = slots_in(merge(a, b, VALUE))
         except UnstageableError:
             return a if condition else b
         if not slots:
             return a
-        if statement in plan.python_only:
-            plan.reasons[statement] = plan.python_only[statement]
+        if statement in state.python_only:
+            state.reasons[statement] = state.python_only[statement]
             return a if read_condition(statement, condition) else b
-        if not (plan.unrolling_reason and can_guard(condition)):
-            plan.has_staged = True
+        if not (state.unrolling_reason and can_guard(condition)):
+            state.has_staged = True
             (slot,) = slots
             chosen = pointwise.where(thread_state.frame.read(condition), slot.to_value(a), slot.to_value(b))
             result = slot.to_leaf(chosen, statement)

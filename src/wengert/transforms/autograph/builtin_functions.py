@@ -26,7 +26,7 @@ from wengert.transforms.autograph.attempts import CALLER, can_guard, is_traced, 
 from wengert.transforms.autograph.branches import Condition, negate, select, truth
 from wengert.transforms.autograph.folds import Generated, fold
 from wengert.transforms.autograph.steps import as_steps
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 
 Function = Callable[..., object]
 
@@ -49,10 +49,10 @@ def _value(x: object, dtype: DType = float64) -> Value:
 
 def _to_int(x: Tensor, function: Function = int, rounding: Callable[[Value], Value] = ew.trunc) -> object:
     """Return `function(x)` as an int64. If it overflows, `jit` traces again, and Python computes the integer."""
-    plan = current_plan()
-    if plan.unrolling_reason and can_guard(x):
+    state = current_state()
+    if state.unrolling_reason and can_guard(x):
         return function(x.item())
-    plan.has_staged = True
+    state.has_staged = True
     if x._value.dtype.kind in "bi" or (x._value.dtype.kind == "u" and x._value.dtype.itemsize < 8):
         return as_traced_number(x)
     is_float = x._value.dtype.kind != "u"

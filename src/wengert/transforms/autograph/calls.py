@@ -17,9 +17,9 @@ from wengert.transforms.autograph.builtin_functions import TRACED_FORMS
 from wengert.transforms.autograph.source import MissingSourceError, UnconvertibleError
 from wengert.transforms.autograph.variables import cell_contents
 from wengert.transforms.calling import wraps
-from wengert.transforms.jit import control_plan
+from wengert.transforms.jit import autograph_state
+from wengert.transforms.jit.autograph_state import AutographState, alias_conflict_error, current_state
 from wengert.transforms.jit.compiled import Compiled
-from wengert.transforms.jit.control_plan import ControlPlan, alias_conflict_error, current_plan
 from wengert.transforms.jit.tracing import tracing_frames
 from wengert.utils.packages import is_library, is_standard_or_ours, package_of
 from wengert.utils.source_info import api_boundary, warn
@@ -58,16 +58,16 @@ def autograph(f: Callable[P, T]) -> Callable[P, T]:
     @wraps(f, "autograph")
     @api_boundary
     def converted(*args: P.args, **kwargs: P.kwargs) -> T:
-        frame, plan = thread_state.frame, control_plan.current.plan
+        frame, state = thread_state.frame, autograph_state.current.state
         if not frame.mode.is_tracing and not any(isinstance(x.level, BatchInterpreter) for x in frame.stack()):
             return f(*args, **kwargs)
         try:
-            with control_plan.following(plan or ControlPlan(), callee):
-                if not any(x is root for x in current_plan().roots):
-                    current_plan().roots.append(root)
+            with autograph_state.using_state(state or AutographState(), callee):
+                if not any(x is root for x in current_state().roots):
+                    current_state().roots.append(root)
                 return cast("T", callee(f)(*args, **kwargs))
         except AliasConflict as conflict:
-            if plan is None:  # No trace is running that could start over.
+            if state is None:  # No trace is running that could start over.
                 raise alias_conflict_error(conflict) from None
             raise
 
@@ -95,18 +95,18 @@ def _is_users(f: FunctionType) -> bool:
     module = f.__globals__.get("__name__")
     if not is_library(module) or f.__code__.co_filename.startswith("<doctest "):
         return True
-    own_packages = (package_of(getattr(root, "__module__", None)) for root in current_plan().roots)
+    own_packages = (package_of(getattr(root, "__module__", None)) for root in current_state().roots)
     return not is_standard_or_ours(module) and package_of(module) in own_packages
 
 
 def _convert(f: FunctionType) -> FunctionType:
-    plan = current_plan()
+    state = current_state()
     try:
         converted = conversion.convert(f)
     except UnconvertibleError as error:
         statement = f"the function {f.__qualname__}"
-        if statement not in plan.reasons and (any(f is x for x in plan.roots) or _has_loop(f)):
-            plan.reasons[statement] = str(error)
+        if statement not in state.reasons and (any(f is x for x in state.roots) or _has_loop(f)):
+            state.reasons[statement] = str(error)
             if isinstance(error, MissingSourceError):
                 warn(f"autograph: {statement} runs as plain Python, because {error}")
         return f
@@ -129,7 +129,7 @@ def _library_callee(f: FunctionType) -> Function:
         return f
     inner = inspect.unwrap(f)
     if isinstance(inner, FunctionType) and _is_users(inner):
-        return _around_converted(f, inner, depth=8)
+        return _rewrap_with_converted(f, inner, depth=8)
     if not f.__module__.startswith(_TRANSFORM_MODULES):
         return f
 
@@ -139,7 +139,7 @@ def _library_callee(f: FunctionType) -> Function:
     return lambda *args, **kwargs: f(*map(convert_argument, args), **kwargs)
 
 
-def _around_converted(wrapper: FunctionType, inner: FunctionType, depth: int) -> FunctionType:
+def _rewrap_with_converted(wrapper: FunctionType, inner: FunctionType, depth: int) -> FunctionType:
     """Return a copy of a function such as `grad(inner)`, whose closure leads to the converted `inner` instead."""
     if wrapper.__code__ in autograph.__code__.co_consts or not wrapper.__closure__ or not depth:
         return wrapper
@@ -149,6 +149,6 @@ def _around_converted(wrapper: FunctionType, inner: FunctionType, depth: int) ->
         if x is inner:
             return CellType(autograph(inner))
         is_ours = isinstance(x, FunctionType) and package_of(x.__globals__.get("__name__")) == "wengert"
-        return CellType(_around_converted(cast("FunctionType", x), inner, depth - 1)) if is_ours else cell
+        return CellType(_rewrap_with_converted(cast("FunctionType", x), inner, depth - 1)) if is_ours else cell
 
     return conversion.copy_function(wrapper, wrapper.__code__, tuple(map(new_cell, wrapper.__closure__)))

@@ -49,7 +49,7 @@ from wengert.transforms.autograph.variables import (
     with_parts,
 )
 from wengert.transforms.bodies import State, StateLayout
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 
 _MAX_PYTHON_STEPS = 10_000  # Python runs a loop of up to this many steps itself if no tensor is involved.
 _MAX_PERIOD = 4  # The most steps that are traced as one. Two steps of the swap `a, b = b, a` restore both names.
@@ -156,7 +156,7 @@ class StagedLoop:
         An enclosing loop may trace this loop several times too. Starting from the types that were found the last time
         keeps the number of traces from doubling with each level of nesting.
         """
-        known_types, key = current_plan().carry_types, (self.site, *map(_type_key, self.attempt.values_in_reach()))
+        known_types, key = current_state().carry_types, (self.site, *map(_type_key, self.attempt.values_in_reach()))
         self.inputs |= known_types.get(key, {})
         kept: set[str] = set()
         while True:

@@ -12,19 +12,19 @@ from itertools import pairwise
 from types import CodeType, FunctionType, GeneratorType
 
 from wengert.transforms.autograph.attempts import require_python
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.packages import is_standard_or_ours, package_of
 
 
 @contextmanager
 def catching_errors() -> Iterator[None]:
     """Mark the body of a statement that may catch errors."""
-    plan = current_plan()
-    plan.open_tries += 1
+    state = current_state()
+    state.open_tries += 1
     try:
         yield
     finally:
-        plan.open_tries -= 1
+        state.open_tries -= 1
 
 
 def note_manager(manager: object) -> object:
@@ -32,15 +32,15 @@ def note_manager(manager: object) -> object:
 
     The rewriter turns `with m:` into `with note_manager(m), inside_manager():`.
     """
-    plan = current_plan()
-    plan.managers.append(may_catch := _may_catch(manager))
+    state = current_state()
+    state.managers.append(may_catch := _may_catch(manager))
     if may_catch:
         require_python(f"it has a `with` statement whose {type(manager).__name__} may catch errors")
     return manager
 
 
 def inside_manager() -> AbstractContextManager[None]:
-    managers = current_plan().managers
+    managers = current_state().managers
     return catching_errors() if managers and managers.pop() else nullcontext()
 
 

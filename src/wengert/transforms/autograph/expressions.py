@@ -138,7 +138,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         else:
             self.generic_visit(node)
         if name in _TYPE_TESTS and first is not None and not isinstance(first, ast.Starred):
-            node.args[0] = call_runtime("type_example", load(name), node.args[0])
+            node.args[0] = call_runtime("operand_for_type_test", load(name), node.args[0])
         node.func = ast.copy_location(call_runtime("callee", node.func), node.func)
         return node
 

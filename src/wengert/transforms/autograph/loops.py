@@ -22,7 +22,7 @@ from wengert.transforms.autograph.carries import StagedLoop
 from wengert.transforms.autograph.sites import BREAK, CONTINUE, EXIT, RETURN, RUNNING, Site
 from wengert.transforms.autograph.steps import Steps, as_steps
 from wengert.transforms.autograph.variables import Variables
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.source_info import warn
 
 LONG_LOOP = 1000  # Unrolling this many steps of one loop, over all its runs in a trace, gives a warning.
@@ -36,7 +36,7 @@ class Loop:
         self.variables, self.site, self.blocks = variables, variables.site, blocks
         # Outside a trace, which is to say under `vmap`, a loop is staged only if its steps differ between examples.
         self._is_tracing = thread_state.frame.mode.is_tracing
-        self._was_unrolled_before = self.site in current_plan().reasons
+        self._was_unrolled_before = self.site in current_state().reasons
 
     def run_while(self, test: Callable[[], Condition]) -> None:
         def step(_: object) -> Condition:
@@ -58,7 +58,7 @@ class Loop:
         if (steps := as_steps(iterable)) is None:
             if self._is_tracing:
                 reason = f"it goes over an object of type {type(iterable).__name__}, not over a range or an array"
-                current_plan().reasons[self.site] = reason
+                current_state().reasons[self.site] = reason
             self._unroll(iterable, length_hint(iterable) if type(iterable) in (list, tuple) else None)
             return
 
@@ -86,7 +86,7 @@ class Loop:
         commit = attempt.run(lambda _: StagedLoop(attempt, step, condition, steps).stage(), is_optional)
         if commit is not None:
             if not self._was_unrolled_before:  # Do not report it as unrolled just for its first few steps.
-                current_plan().reasons.pop(self.site, None)
+                current_state().reasons.pop(self.site, None)
             commit()
         return commit is not None
 
@@ -126,26 +126,26 @@ class Loop:
     @contextmanager
     def _counting_python_step(self) -> Iterator[None]:
         """Warn about a long unrolling. A step that adds nothing to the program does not count."""
-        plan, equations = current_plan(), getattr(staging.level, "equations", ())
+        state, equations = current_state(), getattr(staging.level, "equations", ())
         old_count = len(equations)
         yield
-        if len(equations) > old_count and self.site in plan.reasons and not plan.staging:
-            plan.python_steps[self.site] += 1
-            if plan.python_steps[self.site] == LONG_LOOP:
-                warn(f"autograph: {self.site} is being unrolled, which is slow, because {plan.reasons[self.site]}")
+        if len(equations) > old_count and self.site in state.reasons and not state.staging:
+            state.python_steps[self.site] += 1
+            if state.python_steps[self.site] == LONG_LOOP:
+                warn(f"autograph: {self.site} is being unrolled, which is slow, because {state.reasons[self.site]}")
 
 
 # The functions that rewritten code calls
 
 
 def run_while(site: Site, test: Callable[[], Condition], step: Callable[[], object]) -> None:
-    plan = current_plan()
-    outer = plan.tested_variables
-    plan.tested_variables = [*outer, *Variables.of(site, test).cells.values()]
+    state = current_state()
+    outer = state.tested_variables
+    state.tested_variables = [*outer, *Variables.of(site, test).cells.values()]
     try:
         Loop(Variables.of(site, step), step, test).run_while(test)
     finally:
-        plan.tested_variables = outer
+        state.tested_variables = outer
 
 
 def run_for(site: Site, iterable: Iterable[object], step: Callable[[object], object]) -> None:

@@ -28,7 +28,7 @@ from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import CALLER
 from wengert.transforms.autograph.variables import UnstageableError, cell_contents
-from wengert.transforms.jit.control_plan import Promotion, PromotionConflict, current_plan
+from wengert.transforms.jit.autograph_state import Promotion, PromotionConflict, current_state
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def _is_constant(x: object) -> bool:
 def note_promotion(result: object, sources: Iterable[object], statement: Hashable) -> None:
     """Record the constants that `result` may stand for. `statement` has merged the values `sources` into `result`."""
     if isinstance(result, Tensor) and not result.shape:
-        promotions = current_plan().promotions
+        promotions = current_state().promotions
         numbers = [n for x in sources for n in (promotions[id(x)].numbers if id(x) in promotions else [x])]
         dtype, is_number = result._value.dtype, isinstance(result, TracedNumber)
         changed = [
@@ -82,8 +82,8 @@ def note_promotion(result: object, sources: Iterable[object], statement: Hashabl
 
 
 def _refuse(promotion: Promotion) -> None:
-    plan = current_plan()
-    if promotion.statement in plan.staging:  # A loop may still be staged after its first steps.
+    state = current_state()
+    if promotion.statement in state.staging:  # A loop may still be staged after its first steps.
         raise UnstageableError(PromotionConflict.reason)
     raise PromotionConflict(promotion.statement)
 
@@ -93,7 +93,7 @@ def as_index(x: T) -> T:
 
     An int, a bool and a float all index differently.
     """
-    if (promotion := current_plan().promotions.get(id(x))) is not None:
+    if (promotion := current_state().promotions.get(id(x))) is not None:
         kind = cast("Tensor", x)._value.dtype.kind
         if any(isinstance(n, int) and SCALAR_DTYPES[type(n)].kind != kind for n in promotion.numbers):
             _refuse(promotion)
@@ -110,7 +110,7 @@ def _as_promoted(number: object, tensor: object) -> object:
 
 def _possible_numbers(x: object) -> Sequence[object]:
     """Return the Python numbers that `x` may be. A number that is not known counts as 1."""
-    if (promotion := current_plan().promotions.get(id(x))) is not None:
+    if (promotion := current_state().promotions.get(id(x))) is not None:
         return promotion.numbers
     if isinstance(x, TracedNumber):
         return [x._value.dtype.type(1).item()]
@@ -119,7 +119,7 @@ def _possible_numbers(x: object) -> Sequence[object]:
 
 def check_arithmetic(name: str, *operands: object) -> Promotion | None:
     """Check the operator that `ast` calls `name`. Return the constants that its result may stand for."""
-    promotions = current_plan().promotions
+    promotions = current_state().promotions
     involved = [promotions[id(x)] for x in operands if id(x) in promotions]
     results = _try_on_constants(name, operands, involved) if involved else []
     _pending.operands = list(reversed(operands))
@@ -133,7 +133,7 @@ def next_operand() -> object:
 def _try_on_constants(name: str, operands: Sequence[object], involved: Sequence[Promotion]) -> list[object]:
     function, results = _OPERATORS[name], []
     # In `while t < 1: t += h`, even the rounding of `h` may change the number of steps.
-    tested = [cell_contents(cell) for cell in current_plan().tested_variables]
+    tested = [cell_contents(cell) for cell in current_state().tested_variables]
     ends_a_loop = any(isinstance(x, TracedNumber) and x is y for x in operands for y in tested)
     for numbers in islice(product(*map(_possible_numbers, operands)), _MAX_TRIALS):
         if name in ("Pow", "LShift") and type(numbers[1]) is int and numbers[1] > _MAX_EXPONENT:

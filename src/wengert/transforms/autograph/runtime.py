@@ -29,7 +29,7 @@ from wengert.transforms.autograph.loops import after_loop, run_for, run_while
 from wengert.transforms.autograph.promotions import after_arithmetic, as_index, check_arithmetic, next_operand
 from wengert.transforms.autograph.steps import ITERABLE_FUNCTIONS, as_python_iterable, is_numeric_array, take
 from wengert.transforms.autograph.variables import before_update, is_mutable
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 
 __all__ = [
     "after_arithmetic",
@@ -84,11 +84,11 @@ def comparable(x: object) -> object:
 
 
 def _require_known_type(x: object) -> None:
-    if id(x) in current_plan().possible_numbers:
+    if id(x) in current_state().possible_numbers:
         require_python("it asks for the type of a value that is a number on one path and a tensor on another")
 
 
-def type_example(f: object, x: object) -> object:
+def operand_for_type_test(f: object, x: object) -> object:
     """Return the argument for the call `f(x)`. If `f` tests the type, a plain number replaces a traced or symbolic one.
 
     So `isinstance(i, int)` is still true for the counter of a staged loop.
@@ -122,5 +122,5 @@ def check_bound(is_bound: Condition, name: str) -> None:
 def note_raise(error: object) -> object:
     """Mark the exception of a user's `raise` statement, to distinguish it from the errors that tracing causes."""
     error = error() if isinstance(error, type) and issubclass(error, BaseException) else error
-    current_plan().raised = error
+    current_state().raised = error
     return error

@@ -25,7 +25,7 @@ from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.attempts import CALLER, is_traced
 from wengert.transforms.autograph.branches import Condition, select, truth
 from wengert.transforms.autograph.promotions import as_index
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 
 
 class _ArrayCopy(NumPyTensor):
@@ -46,7 +46,7 @@ def take(x: object, index: object) -> object:
 
 def _constant_for(array: np.ndarray) -> np.ndarray:
     """Return a copy of `array`. The copy is reused while `array` is unchanged, so the program has just one constant."""
-    copies = current_plan().array_copies
+    copies = current_state().array_copies
     old = copies.get(id(array))
     if old is None or (old.shape, old.dtype, old.tobytes()) != (array.shape, array.dtype, array.tobytes()):
         copies[id(array)] = array.copy()

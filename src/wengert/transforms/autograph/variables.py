@@ -28,7 +28,7 @@ from wengert.tensors.operands import to_value
 from wengert.tensors.python_number import fits_64_bits
 from wengert.tensors.tensor import Tensor
 from wengert.transforms.autograph.sites import EXIT, RESULT, RUNNING, Site, describe_variable
-from wengert.transforms.jit.control_plan import current_plan
+from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 T = TypeVar("T")
@@ -108,12 +108,12 @@ class Slot:
         self.example = example
         self.shape, self.dtype = example.shape, example._value.dtype
         self.is_weak = example._weak_dtype is not None
-        self.may_be_number = may_be_number or id(example) in current_plan().possible_numbers
+        self.may_be_number = may_be_number or id(example) in current_state().possible_numbers
 
     def mark(self, leaf: T, statement: Hashable) -> T:
         """Return `leaf`, which `statement` has made for this slot, after noting whether it may stand for a number."""
         if self.may_be_number:
-            current_plan().possible_numbers[id(leaf)] = leaf, statement
+            current_state().possible_numbers[id(leaf)] = leaf, statement
         return leaf
 
     def __repr__(self) -> str:
@@ -143,7 +143,7 @@ def before_update(x: object) -> object:
     If the tensor `x` may stand for a number, this is a clone, and `x` is marked as outdated: its aliases should see the
     update only on the paths where it is a tensor.
     """
-    if (entry := current_plan().possible_numbers.get(id(x))) is None:
+    if (entry := current_state().possible_numbers.get(id(x))) is None:
         return x
     frame, tensor, statement = thread_state.frame, cast("Tensor", x), entry[1]
     clone, cell = Slot(tensor).mark(tensor.clone(), statement), frame.resolve(tensor)

@@ -30,7 +30,7 @@ from wengert.tensors.python_number import NumberGuards
 from wengert.transforms import numpy_arguments
 from wengert.transforms.jit.arguments import Inputs
 from wengert.transforms.jit.assumptions import Assumptions
-from wengert.transforms.jit.control_plan import ControlReport
+from wengert.transforms.jit.autograph_state import ControlReport
 from wengert.transforms.jit.inputs import IdentityGuard, InputSpec
 from wengert.transforms.jit.results import InputLeaf, OutputLeaf, ResultSpec
 from wengert.utils.source_info import SourceLocation

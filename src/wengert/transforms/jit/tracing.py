@@ -42,12 +42,12 @@ from wengert.tensors.possible_aliases import AliasConflict
 from wengert.tensors.python_number import NumberGuards, PythonNumber
 from wengert.tensors.tensor import Tensor
 from wengert.transforms import numpy_arguments
-from wengert.transforms.jit import control_plan, usage
+from wengert.transforms.jit import autograph_state, usage
 from wengert.transforms.jit.arguments import CallArguments, is_traced
 from wengert.transforms.jit.assumptions import Assumptions
+from wengert.transforms.jit.autograph_state import AutographState, alias_conflict_error
 from wengert.transforms.jit.bindings import Bindings
 from wengert.transforms.jit.captured_arrays import ArrayGuard
-from wengert.transforms.jit.control_plan import ControlPlan, alias_conflict_error
 from wengert.transforms.jit.dynamic import SymbolicSizes
 from wengert.transforms.jit.entry import CacheEntry
 from wengert.transforms.jit.inputs import GradOf, IdentityGuard, InputSource, InputSpec, find_aliases, source_signature
@@ -176,16 +176,16 @@ def trace_function(
         recomputes_views: As in `JitOptions`, for another caller.
     """
     recomputes_views = recomputes_views if jit is None else jit.recomputes_views
-    if jit is None and control_plan.current.plan is not None:
+    if jit is None and autograph_state.current.state is not None:
         return _trace_once(caller, f, arguments, path, jit, recomputes_views, None)
-    plan = ControlPlan(jit.unrolling_reason if jit else None)
-    with control_plan.following(plan):
+    state = AutographState(jit.unrolling_reason if jit else None)
+    with autograph_state.using_state(state):
         while True:
             try:
-                return _trace_once(caller, f, arguments, path, jit, recomputes_views, plan)
+                return _trace_once(caller, f, arguments, path, jit, recomputes_views, state)
             except AliasConflict as conflict:
-                plan.note_alias_conflict(conflict)
-                plan.restarted_for.add(conflict.statement)
+                state.note_alias_conflict(conflict)
+                state.restarted_for.add(conflict.statement)
                 jit = jit and jit._replace(sizes=jit.sizes and jit.sizes.renewed())
 
 
@@ -196,9 +196,9 @@ def _trace_once(
     path: Sequence[int] | None,
     jit: JitOptions | None,
     recomputes_views: bool,
-    plan: ControlPlan | None,
+    state: AutographState | None,
 ) -> CacheEntry:
-    """Make one attempt for `trace_function`. `plan` is None if it is up to an enclosing trace to start over."""
+    """Make one attempt for `trace_function`. `state` is None if it is up to an enclosing trace to start over."""
     # The classes of the containers among the arguments have methods that `f` may call, so they are guarded too.
     classes: set[type] = set()
     leaves, structure = tree.flatten((arguments.args, arguments.kwargs), partial(_note_class, classes))
@@ -233,7 +233,7 @@ def _trace_once(
                         if isinstance(leaf, Cell):
                             frame.resolve(leaf)
         except AliasConflict as conflict:
-            if plan is not None and (conflict.statement in plan.restarted_for or assumptions.finish() is not None):
+            if state is not None and (conflict.statement in state.restarted_for or assumptions.finish() is not None):
                 raise alias_conflict_error(conflict) from None
             raise
         except Exception as error:
@@ -288,7 +288,7 @@ def _trace_once(
         tag=frame.tag,
         is_in_named_axis=bool(outer.mode.axes),
         is_library_call=jit is not None and jit.is_library_call,
-        control=(plan or ControlPlan()).report(),
+        control=(state or AutographState()).report(),
     )
 
 

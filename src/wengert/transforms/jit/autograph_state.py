@@ -47,7 +47,7 @@ def _reason_for(conflict: AliasConflict) -> str:
 
 
 class ControlReport(NamedTuple):
-    """The part of a `ControlPlan` that a cache entry keeps.
+    """The part of a `AutographState` that a cache entry keeps.
 
     Attributes:
         notes: For `explain`, a line about each statement that Python has run.
@@ -70,7 +70,7 @@ class ControlReport(NamedTuple):
         return "The compiled code failed" + "\nor".join(places[:_MAX_NAMED_LINES]) if places else None
 
 
-class ControlPlan:
+class AutographState:
     """The facts about the statements of a function and its callees, collected over all attempts to trace it.
 
     Attributes:
@@ -134,7 +134,7 @@ def alias_conflict_error(conflict: AliasConflict) -> RuntimeError:
 
 
 class _Current(threading.local):
-    plan: ControlPlan | None = None
+    state: AutographState | None = None
     converter: Converter | None = None  # While converted code runs, this converts the methods that wengert calls.
 
 
@@ -142,15 +142,15 @@ current = _Current()
 
 
 @contextmanager
-def following(plan: ControlPlan, converter: Converter | None = None) -> Iterator[None]:
-    outer = current.plan, current.converter
-    current.plan, current.converter = plan, converter
+def using_state(state: AutographState, converter: Converter | None = None) -> Iterator[None]:
+    outer = current.state, current.converter
+    current.state, current.converter = state, converter
     try:
         yield
     finally:
-        current.plan, current.converter = outer
+        current.state, current.converter = outer
 
 
-def current_plan() -> ControlPlan:
-    """Return the plan of the running trace. Converted code that has outlived its trace gets a blank one."""
-    return current.plan or ControlPlan()
+def current_state() -> AutographState:
+    """Return the state of the running trace. Converted code that has outlived its trace gets a blank one."""
+    return current.state or AutographState()

@@ -23,7 +23,7 @@ _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the
 _MAX_COPIED_SIZE = 4
 
 
-class NestFunction:
+class RegionFunction:
     """The LLVM function `f` of a loop or a conditional. It gains a parameter for each address or size that it uses.
 
     Args:
