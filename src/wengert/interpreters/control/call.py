@@ -186,7 +186,7 @@ class Call(MultiOp):
     def _edited(self, key: str, edit: Callable[[Program], Program]) -> Call:
         """Return a call of the program after `edit`, which does not look at sizes."""
         generic = _cached(self._shared, key, lambda: self._with_program(edit(self.generic_program), self.num_visible))
-        return _cached(self._cache, key, partial(generic.at, self.sizes))
+        return _cached(self._cache, key, partial(generic.with_sizes, self.sizes))
 
     def in_stages(self) -> Callable[[Sequence[Value]], list[Value]] | None:
         return _cached(self._cache, "stages", self._bind_stages)

@@ -42,7 +42,7 @@ class ProgramStage:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.program = call.generic_program
-        self._call_for_sizes = lru_cache(_MAX_BOUND_CALLS)(call.at)
+        self._call_for_sizes = lru_cache(_MAX_BOUND_CALLS)(call.with_sizes)
 
     def call_for(self, values: SymbolValues) -> Call:
         return self._call_for_sizes(self.call.sizes_in(values))
