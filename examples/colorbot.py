@@ -79,6 +79,10 @@ def train(model, training, testing, epochs, folder):
     def step(letters, lengths, colors):
         return optimizer.minimize(lambda: nn.mse_loss(model(letters, lengths), colors))
 
+    @wg.jit(dynamic=True)
+    def squared_errors(letters, lengths, colors):
+        return (model(letters, lengths) - colors) ** 2
+
     progress = trange(epoch.item(), epochs, desc="training", unit="epoch")
     for _ in progress:
         model.train()
@@ -86,7 +90,7 @@ def train(model, training, testing, epochs, folder):
             step(*batch)
         model.eval()
         with wg.no_grad():
-            error = wg.concat([(model(x, n) - rgb) ** 2 for x, n, rgb in batches(testing)]).mean()
+            error = wg.concat([squared_errors(*batch) for batch in batches(testing)]).mean()
         progress.set_postfix(test_mse=f"{error:.4f}")
         best.assign(wg.minimum(best, error))
         epoch.assign_add(1)

@@ -289,6 +289,8 @@ def _pow_expression(x: Expr, y: Expr) -> Expr:
 
 
 def _pow_base_partial(g: Value, x: Value, y: Value) -> Value:
+    if not isinstance(y, Tracer) and not y.ndim and y.item() == 2:
+        return g * (y * x)
     if isinstance(y, Tracer) or not y.all():
         x = where(equal(y, 0) & equal(x, 0), 1, x)  # the derivative of x**0 is 0 even at x = 0, not 0 * inf
     return g * (y * pow(x, y - 1))

@@ -14,7 +14,7 @@ from wengert.backends.cpu.runtime import EXCEPTION_SET, Argument, immediate, run
 from wengert.compiler.capacities import Capacities
 from wengert.compiler.kernels import Buffer
 from wengert.core.sizes import polynomials
-from wengert.core.sizes.numbers import Size, provably_at_most
+from wengert.core.sizes.numbers import Size, estimate, provably_at_most
 from wengert.core.sizes.polynomials import Factor, Formula, Polynomial, SymbolValues
 
 _MAX_STACK_BUFFER_SIZE = 64  # A buffer of up to this many elements lives on the stack, or in registers.
@@ -199,11 +199,12 @@ def _overlapping(locations: Mapping[Buffer, Argument], capacities: Capacities) -
     ranges = [
         (x, array, start, start + capacities.of(x.nbytes)) for x, (array, start) in locations.items() if x.data is None
     ]
+    # A range can provably precede only those that it precedes for typical sizes, which halves the number of proofs.
+    ranges.sort(key=lambda item: estimate(item[2]))
     overlapping: set[Buffer] = set()
-    for n, (buffer, array, start, end) in enumerate(ranges):
-        for other, other_array, other_start, other_end in ranges[:n]:
-            if array != other_array or (buffer in overlapping and other in overlapping):
-                continue
-            if not provably_at_most(end, other_start) and not provably_at_most(other_end, start):
-                overlapping |= {buffer, other}
+    for n, (buffer, array, start, _) in enumerate(ranges):
+        for earlier, earlier_array, _, earlier_end in ranges[:n]:
+            is_known = buffer in overlapping and earlier in overlapping
+            if array == earlier_array and not is_known and not provably_at_most(earlier_end, start):
+                overlapping |= {buffer, earlier}
     return overlapping

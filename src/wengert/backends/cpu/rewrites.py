@@ -16,7 +16,7 @@ from wengert.compiler import products
 from wengert.compiler.simplify import DeduplicatingInterpreter
 from wengert.core.dtypes import is_half
 from wengert.core.op import Op
-from wengert.core.sizes.numbers import derive, estimate, is_bounded, provably_at_most
+from wengert.core.sizes.numbers import derive, estimate, is_bounded, is_symbolic, provably_at_most, provably_equal
 from wengert.core.sizes.ranges import between
 from wengert.core.values import ELEMENTWISE, Value, type_of
 from wengert.interpreters.staging import StagingTracer
@@ -25,8 +25,9 @@ from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import FoldedMatmul
 from wengert.ops.elementwise import add
 from wengert.ops.extrema import Extremum
+from wengert.ops.linear import broadcast_scalar
 from wengert.ops.shaping import Transpose, reshape
-from wengert.ops.slicing import Slice, concat, slice_axis
+from wengert.ops.slicing import Assemble, Slice, concat, full_window, slice_axis, window_shape
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
 # The same limit for sizes that the running program computes. It is higher because Python must then plan each GEMM call.
@@ -49,7 +50,28 @@ def rewrite(op: Op, args: list[Value]) -> Value | None:
         if op.count(args[0].shape) in _UNROLLED_TERM_COUNTS:
             return _unroll_reduction(op, *args)
         return _reduce_in_two_stages(op, *args)
+    if isinstance(op, Assemble) and len(args) == 1 and not op.tiles:
+        return _pad_at_ends(op, *args)
     return None
+
+
+def _pad_at_ends(op: Assemble, part: Value) -> Value | None:
+    """Write zeros only around `part`, if it starts at the origin and probably lacks just the last row or column.
+
+    This is the gradient of pooling over a symbolic size, which has a remainder only if that size is odd.
+    """
+    (window,) = op.windows
+    if not is_symbolic(op.shape) or is_bounded(part.size) or not provably_equal(window, full_window(part.shape)):
+        return None
+    if 2 * estimate(part.size) <= estimate(math.prod(op.shape)):
+        return None
+    # Adding zero turns -0.0 into 0.0, as the original op does.
+    windows, parts = [window], [add(part, 0) if part.dtype.kind in "fc" else part]
+    for axis, (length, size) in enumerate(zip(part.shape, op.shape, strict=True)):
+        if not provably_equal(length, size):
+            windows.append((*window[:axis], between(length, size), *full_window(op.shape[axis + 1 :])))
+            parts.append(broadcast_scalar(window_shape(windows[-1]), 0, part.dtype))
+    return Assemble(op.shape, tuple(windows), tiles=True)(*parts)
 
 
 def _unroll_reduction(op: Reduction, x: Value) -> Value | None:
@@ -123,7 +145,8 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     innermost_axis = max(axis for axis, size in enumerate(x.shape) if size != 1)
     # If the innermost axis is kept, a task takes a whole block of columns, so 8 tasks need far more results.
     enough_results_for_threads = _MIN_PARALLEL_ITEMS if innermost_axis in op.axes else 8 * COLUMN_BLOCK
-    if estimate(math.prod(op.keepdims_shape(x.shape))) >= enough_results_for_threads:
+    has_task_for_each_row = innermost_axis not in op.axes and estimate(math.prod(x.shape[: op.axes[0]])) >= 8
+    if has_task_for_each_row or estimate(math.prod(op.keepdims_shape(x.shape))) >= enough_results_for_threads:
         return None
 
     # Split the first reduced axis that is long enough, or else the longest.
