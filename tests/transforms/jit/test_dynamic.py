@@ -484,3 +484,13 @@ def test_an_empty_constant_takes_a_symbolic_shape():
     for n in (3, 5):
         assert_same(f(wg.ones(n)), np.ones((1, n), np.float32))
     assert "s0" in f.explain()
+
+
+@pytest.mark.parametrize("pool", [wg.nn.max_pool2d, wg.nn.avg_pool2d])
+def test_rows_that_pooling_leaves_over_get_a_zero_gradient(pool):
+    gradient = wg.grad(lambda x: (pool(wg.sqrt(x), 2) ** 2).sum())
+    compiled = wg.jit(gradient, dynamic=True)
+    for height, width in (8, 8), (7, 4), (2, 9), (5, 3):
+        x = abs(normal(2, height, width, 3)) + 1
+        x[:, height // 2 * 2 :], x[:, :, width // 2 * 2 :] = -1, -1
+        assert_close(compiled(x), gradient(x))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from functools import reduce
 
 from wengert.backends.cpu.schedule import COLUMN_BLOCK, LONG_REDUCTION, MAX_TASKS
@@ -23,11 +24,13 @@ from wengert.interpreters.staging import StagingTracer
 from wengert.ops.broadcasting import Reduction, Sum
 from wengert.ops.contraction import Matmul, matmul
 from wengert.ops.convolution import FoldedMatmul
-from wengert.ops.elementwise import add
+from wengert.ops.elementwise import add, less, minimum
 from wengert.ops.extrema import Extremum
-from wengert.ops.linear import broadcast_scalar
+from wengert.ops.gathering import gather
+from wengert.ops.ordering import iota
+from wengert.ops.pointwise import where
 from wengert.ops.shaping import Transpose, reshape
-from wengert.ops.slicing import Assemble, Slice, concat, full_window, slice_axis, window_shape
+from wengert.ops.slicing import Assemble, Slice, concat, full_window, slice_axis
 
 _MAX_TINY_PRODUCT = 512  # With at most this many multiplications, a product is not worth a call of the GEMM kernel.
 # The same limit for sizes that the running program computes. It is higher because Python must then plan each GEMM call.
@@ -56,22 +59,24 @@ def rewrite(op: Op, args: list[Value]) -> Value | None:
 
 
 def _pad_at_ends(op: Assemble, part: Value) -> Value | None:
-    """Write zeros only around `part`, if it starts at the origin and probably lacks just the last row or column.
+    """Pad `part` with a gather of its rows, which fuses with later ops, if the padding is short and at the end.
 
-    This is the gradient of pooling over a symbolic size, which has a remainder only if that size is odd.
+    The gradient of pooling has such padding when a size is symbolic, since the windows may leave a remainder.
     """
     (window,) = op.windows
     if not is_symbolic(op.shape) or is_bounded(part.size) or not provably_equal(window, full_window(part.shape)):
         return None
     if 2 * estimate(part.size) <= estimate(math.prod(op.shape)):
         return None
-    # Adding zero turns -0.0 into 0.0, as the original op does.
-    windows, parts = [window], [add(part, 0) if part.dtype.kind in "fc" else part]
-    for axis, (length, size) in enumerate(zip(part.shape, op.shape, strict=True)):
-        if not provably_equal(length, size):
-            windows.append((*window[:axis], between(length, size), *full_window(op.shape[axis + 1 :])))
-            parts.append(broadcast_scalar(window_shape(windows[-1]), 0, part.dtype))
-    return Assemble(op.shape, tuple(windows), tiles=True)(*parts)
+    padded_axes = [axis for axis, size in enumerate(op.shape) if not provably_equal(part.shape[axis], size)]
+    count = max(padded_axes, default=part.ndim) + 1
+    if count >= part.ndim or not all(provably_at_most(1, length) for length in part.shape[:count]):
+        return None
+    positions = [iota((*[1] * axis, size, *[1] * (count - axis - 1))) for axis, size in enumerate(op.shape[:count])]
+    is_inside = reduce(operator.and_, [less(positions[axis], part.shape[axis]) for axis in padded_axes])
+    rows = gather(part, [minimum(x, length - 1) for x, length in zip(positions, part.shape, strict=False)])
+    rows = add(rows, 0) if part.dtype.kind in "fc" else rows  # The original op also turns -0.0 into 0.0.
+    return where(reshape(is_inside, (*is_inside.shape, *[1] * (part.ndim - count))), rows, 0)
 
 
 def _unroll_reduction(op: Reduction, x: Value) -> Value | None:
@@ -145,8 +150,8 @@ def _reduce_in_two_stages(op: Reduction, x: Value) -> Value | None:
     innermost_axis = max(axis for axis, size in enumerate(x.shape) if size != 1)
     # If the innermost axis is kept, a task takes a whole block of columns, so 8 tasks need far more results.
     enough_results_for_threads = _MIN_PARALLEL_ITEMS if innermost_axis in op.axes else 8 * COLUMN_BLOCK
-    has_task_for_each_row = innermost_axis not in op.axes and estimate(math.prod(x.shape[: op.axes[0]])) >= 8
-    if has_task_for_each_row or estimate(math.prod(op.keepdims_shape(x.shape))) >= enough_results_for_threads:
+    has_enough_rows = innermost_axis not in op.axes and estimate(math.prod(x.shape[: op.axes[0]])) >= 8
+    if has_enough_rows or estimate(math.prod(op.keepdims_shape(x.shape))) >= enough_results_for_threads:
         return None
 
     # Split the first reduced axis that is long enough, or else the longest.
