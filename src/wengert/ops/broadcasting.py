@@ -100,7 +100,7 @@ class Sum(Reduction, Linear):
         is_sequential = is_long and not (x.flags.c_contiguous and self.axes[0] == x.ndim - len(self.axes))
         if is_sequential or is_half(x.dtype):
             return np.asarray(x.sum(self.axes, accumulation_dtype(x.dtype), keepdims=self.keepdims), x.dtype)
-        total: np.ndarray = np.add.reduce(x, self.axes, x.dtype, keepdims=self.keepdims)
+        total: np.ndarray = x.sum(self.axes, x.dtype, keepdims=self.keepdims)
         return total
 
     def transpose(self, index: int, g: Value, shape: Shape) -> Value:

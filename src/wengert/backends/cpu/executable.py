@@ -42,12 +42,13 @@ from wengert.core import debug_hooks
 from wengert.core.dtypes import uint8
 from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
-from wengert.core.sizes.numbers import Size, derive
+from wengert.core.sizes.numbers import Size, derive, estimate
 from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import size_evaluator
 from wengert.core.values import ArrayType, Value
 
 _MAX_WORK_WITH_GIL = 1 << 14  # A program with at most this many elements is too short to gain from releasing the GIL.
+_MIN_LARGE_PRODUCT = 1 << 20  # A product with this many multiplications takes far longer than the code around it.
 
 
 def plan_for(program: Program) -> Plan:
@@ -164,8 +165,10 @@ class CPUProgram:
     def _load_region(self, region: Region, context: control_flow.ProgramContext) -> Command:
         """Compile the function of a loop or a conditional, and return the command that calls it."""
         functions, arguments = control_flow.render_region(region, "nest", context)
-        has_loop = any(isinstance(step, WhileLoop) for step in walk_steps(region.steps))
-        self._keep_alive.append(library := toolchain.load(functions, runtime().exports, optimize=has_loop))
+        # LLVM's optimizer takes long, and gains little in a loop that spends its time in the GEMM kernel.
+        bodies = [walk_steps(step.body) for step in walk_steps(region.steps) if isinstance(step, WhileLoop)]
+        optimize = not all(any(map(_is_large_product, body)) for body in bodies)
+        self._keep_alive.append(library := toolchain.load(functions, runtime().exports, optimize=optimize))
         return Command(library["nest"], 1, arguments)
 
     def _command(self, call: NativeCall) -> Command:
@@ -246,6 +249,10 @@ class CPUExecutable(Executable):
 
     def listing(self) -> list[str]:
         return self.program.listing()
+
+
+def _is_large_product(step: Step) -> bool:
+    return isinstance(step, MatmulStep) and estimate(math.prod(step.shape) * step.depth) >= _MIN_LARGE_PRODUCT
 
 
 def _estimate_work(step: Step) -> int:
