@@ -108,7 +108,7 @@ def slice_access(access: Access, window: Window) -> Access:
 
 
 def shifted_access(array: Access, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> tuple[Access, Expr | None]:
-    """Return the access and any dynamic offset that address the window of `op`. The offset is the same in all loops."""
+    """Return the access and any dynamic offset that address the window of `op`. All elements share the dynamic offset."""
     loops = window_shape(op.window)
     terms = [
         offset.broadcast(loops).expr if stride == 1 else offset.broadcast(loops).expr * size_expr(stride, len(loops))
@@ -134,7 +134,7 @@ def shifted_window(x: LazyArray, op: ShiftedWindowOp, offsets: Sequence[LazyArra
 
 
 def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """Return the expression with each node that is in `replacements` replaced, together with its operands."""
+    """Return the expression with each subtree that is a key of `replacements` swapped for its value."""
     new_nodes = dict(replacements)
     for node in walk([root], lambda node: () if node in replacements else node.args):
         if node not in new_nodes:

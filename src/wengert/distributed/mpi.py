@@ -1,9 +1,9 @@
 """The communicator between the processes of a job. This is the only file that imports MPI.
 
 Each process is a *rank*. Before a collective, the ranks compare its *signature*, which describes the call. They also
-compare what `job`, the state of this process, has collected since the last collective: descriptions of the order in
-which sharded data was read, and *fingerprints*, a few numbers that summarize each tensor that must be equal on all
-ranks. An `AverageRequest` asks for the mean of a layer's running statistics, if every rank asks with the same key.
+compare two things that this process has recorded in `job` since the last collective. One is the order in which it read
+sharded data. The other is a *fingerprint* (a few summary numbers) of each tensor that must be equal on all ranks.
+An `AverageRequest` asks for the mean of a layer's running statistics, if every rank asks with the same key.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class MPICommunicator(Communicator):
         """
         if job.orders.latest:
             # A sharded dataset has been read, and the ranks must have shuffled it alike. After their last collective,
-            # some ranks may run more epochs than others, so at the end of the program any epoch's order may match.
+            # some ranks may run more epochs than others, so the final check accepts a match with any epoch's order.
             orders = sorted(job.orders.all) if signature == PROGRAM_END else job.orders.latest.items()
             signature = signature._replace(shard_orders=tuple(orders))
             job.orders = ShardOrders()

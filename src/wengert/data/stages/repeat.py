@@ -37,7 +37,7 @@ class RepeatStage(Stage):
         self.count = count
         self.first_repetition = first_repetition
         self.first_input = first_input or input
-        # The lengths are copied because a cache upstream learns its length later, which must not move any position.
+        # Copy the lengths now. A cache upstream may learn its length later, and positions must keep their meaning.
         self.repetition_length = input.length
         self.first_length = self.first_input.length
 
@@ -66,7 +66,9 @@ class RepeatStage(Stage):
     def elements(self, epoch: Epoch, start: int) -> Elements:
         if self.length == 0:
             return iter(())
-        epoch = epoch.for_stage(self)  # This is the first epoch if the stage must stay aligned with a cache.
+        # If this dataset is read together with a cached branch, replay the first epoch, so that both yield their
+        # elements in the same order (see `branches.py`).
+        epoch = epoch.for_stage(self)
         if self.repetition_length is None:
             return itertools.islice(self._repeat_from(epoch, 0, 0), start, None)
         return self._repeat_from(epoch, *self.locate(start))
