@@ -108,7 +108,7 @@ def slice_access(access: Access, window: Window) -> Access:
 
 
 def shifted_access(array: Access, op: ShiftedWindowOp, offsets: Sequence[LazyArray]) -> tuple[Access, Expr | None]:
-    """Return the access and any dynamic offset that address the window of `op`. All elements share the dynamic offset."""
+    """Return the access to the window of `op`, and any dynamic offset, which all its elements share."""
     loops = window_shape(op.window)
     terms = [
         offset.broadcast(loops).expr if stride == 1 else offset.broadcast(loops).expr * size_expr(stride, len(loops))
