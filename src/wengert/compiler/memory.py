@@ -120,7 +120,8 @@ def assign_offsets(plan: Plan) -> tuple[dict[Buffer, int], int]:
                 offsets[buffer] = arena.allocate(_reserved_bytes(buffer, capacities))
         for buffer in dead:
             arena.free(offsets[buffer], _reserved_bytes(buffer, capacities))
-    if not is_symbolic([arena.size]):  # A backend checks a symbolic workspace once it knows the sizes.
+    # A backend checks a symbolic layout once it knows the sizes. Even a workspace of static size may have one.
+    if not is_symbolic([arena.size, *offsets.values(), *[capacities.of(x.nbytes) for x in offsets]]):
         check_workspace(plan, offsets, arena.size, SymbolValues())
     return offsets, arena.size
 

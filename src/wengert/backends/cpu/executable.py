@@ -42,7 +42,7 @@ from wengert.core import debug_hooks
 from wengert.core.dtypes import uint8
 from wengert.core.executable import CheckedCall, Executable
 from wengert.core.ir.program import Program
-from wengert.core.sizes.numbers import Size, derive, estimate
+from wengert.core.sizes.numbers import derive, estimate
 from wengert.core.sizes.polynomials import SymbolValues
 from wengert.core.sizes.substitution import size_evaluator
 from wengert.core.values import ArrayType, Value
@@ -129,7 +129,7 @@ class CPUProgram:
         factories = [factories_by_type[n] for n in self._allocated_type_numbers]
         if self._tapes.positions:
             factories.append(self._tapes.new_table)
-        if type(self._temporary_bytes) is Size:
+        if sizes:
             check_workspace(self.plan, self._offsets, self._temporary_bytes, sizes)
         values, keep_alive = self._planner.size_dependent_arguments(sizes)
         return CPUExecutable(self, self._table.encode(values), factories, keep_alive)
