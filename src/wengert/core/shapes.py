@@ -185,7 +185,7 @@ def _guard_matching_axes(old: Shape, new: Shape, known_product: int) -> None:
             if exact_quotient(math.prod(old), known_product) is not None:
                 return
             if matches := [merged for merged in merged_sizes if example(merged) == example(given)]:
-                bool(matches[0] == given)  # The comparison adds the guard.
+                bool(matches[0] == given)  # Evaluating the comparison records a guard that the sizes are equal.
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from wengert.ops.gathering import saturated_int64
 from wengert.ops.pointwise import scalar_value, where
 
 Integer: TypeAlias = int | Value
-_HUGE = 2**62  # A Python integer beyond this clamps to an end of every axis.
+_HUGE = 2**62  # No axis is this long, so a slice bound beyond it selects up to an end of the axis.
 
 
 class BodyStager(Stager):

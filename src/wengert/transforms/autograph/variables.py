@@ -32,7 +32,7 @@ from wengert.transforms.jit.autograph_state import current_state
 from wengert.utils.holder_adapters import ATOMIC_TYPES
 
 T = TypeVar("T")
-UNBOUND = object()  # The value of a variable that has none, or whose value will not be read.
+UNBOUND = object()  # Stands for a variable that is unassigned, or that will not be read again.
 Values = dict[str, object]  # By the name of the variable.
 
 _KINDS = "buifc"  # The kinds of dtypes, each of which can hold the Python numbers of the earlier ones.
@@ -257,7 +257,8 @@ def _merge_with_unbound(x: object, name: str) -> object:
         return Slot(x)
     if type(x) in ATOMIC_TYPES or isinstance(x, Slot | Symbolic | np.generic):
         return x
-    raise UnstageableError(f"{describe_variable(name)} may be unassigned or {_describe(x)}")  # It may hold tracers.
+    # Any other object may hold tracers, which must not outlive their trace.
+    raise UnstageableError(f"{describe_variable(name)} may be unassigned or {_describe(x)}")
 
 
 def _are_equal_constants(a: object, b: object) -> bool:
